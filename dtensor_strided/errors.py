@@ -1,0 +1,5 @@
+"""The package's errors."""
+
+
+class StridedError(RuntimeError):
+    """A view, or a write through one, that cannot be served. Every rank raises it alike."""

@@ -1,0 +1,1 @@
+"""The mathematics of sharded views: integers in, frozen plans out, and no torch."""
