@@ -1,0 +1,10 @@
+"""Reads the `on_ranks` mark of a collected test."""
+
+
+def world_size_of(item):
+    """None for a test that needs no ranks."""
+    return item.callspec.params["world"] if item.get_closest_marker("on_ranks") else None
+
+
+def timeout_of(item):
+    return item.get_closest_marker("on_ranks").kwargs["timeout"] or item.config.option.rank_timeout

@@ -1,0 +1,57 @@
+"""The pytest plugin: options, the `world` fixture, and the choice of where ranks come from."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dtensor_strided
+
+from . import group
+from .launched import Launched
+from .pooled import Pooled
+from .world import World
+
+pytest.register_assert_rewrite("tests.harness.mishaps")
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("ranks").addoption
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cpu for gloo, cuda for NCCL")
+    add("--rank-timeout", type=float, default=60, help="seconds for a test that sets no timeout")
+    add("--shared-tmp", help="under torchrun on several nodes, a folder that they all mount")
+
+
+@pytest.hookimpl(trylast=True)  # After the terminal reporter, which Launched may replace.
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on_ranks(*sizes, timeout): runs on every rank")
+    if not dist.is_initialized():  # It already is on the ranks of a pool.
+        runner = Launched(config) if dist.is_torchelastic_launched() else Pooled()
+        config.pluginmanager.register(runner)
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("on_ranks"):
+        metafunc.parametrize("world", mark.args, indirect=True, ids=lambda size: f"{size}ranks")
+
+
+@pytest.fixture
+def world(request, tmp_path_factory):
+    if not hasattr(request, "param"):
+        pytest.fail("a test that takes `world` needs @on_ranks(...)", pytrace=False)
+    device = request.config.option.device
+    on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", request.param))
+    if not group.has_devices(device, on_this_node):
+        pytest.skip(f"needs NCCL and {on_this_node} GPUs")
+    this_rank = request.config.stash.get(group.THIS_RANK, None)
+    if this_rank is None:
+        yield None  # The body runs on a pool, not here.
+        return
+    torch.manual_seed(0)
+    try:
+        with dtensor_strided.enable():
+            yield World(device, this_rank.shared_folder())
+    finally:
+        dtensor_strided.disable()
+        torch.compiler.reset()
