@@ -35,12 +35,14 @@ def as_strided_via_views(
     allowed = checked_ops(ops)
     source = layout_of(tensor)
     offset = source.offset if storage_offset is None else _integer(storage_offset, "storage_offset")
-    target = checked_request(size, stride, max(offset, 0))
+    # A negative offset is only unreachable here, so it is kept from the check.
+    unreachable = not _overflows(offset) and offset < 0
+    target = checked_request(size, stride, 0 if unreachable else offset, tensor.element_size())
     if (ndim := max(source.ndim, target.ndim)) > MAX_DIMS:
         raise StridedError(f"as_strided_via_views supports at most {MAX_DIMS} dims, got {ndim}")
     chain = solve(source, target._replace(offset=offset), allowed)
     if chain is None:
-        return cast(NotImplementedType, NotImplemented)
+        return NotImplemented
     chain = chain or _identity(source, allowed)
     return run_chain(chain, tensor) if chain else torch.ops.aten.alias.default(tensor)
 
@@ -80,7 +82,9 @@ def checked_ops(ops: Iterable[str]) -> frozenset[str]:
     return names
 
 
-def checked_request(size: Sequence[int], stride: Sequence[int], offset: int) -> Layout:
+def checked_request(
+    size: Sequence[int], stride: Sequence[int], offset: int, itemsize: int = 1
+) -> Layout:
     """The arguments of `as_strided` as a layout, or the error that a plain tensor would raise.
 
     Bounds depend on the storage, and are left to the caller.
@@ -100,7 +104,7 @@ def checked_request(size: Sequence[int], stride: Sequence[int], offset: int) -> 
     if layout.offset < 0:
         raise RuntimeError(f"Tensor: invalid storage offset {layout.offset}")
     negative = any(n < 0 for n in layout.size)
-    if negative or (not layout.is_empty and _overflows(layout.last + 1)):
+    if negative or (not layout.is_empty and _overflows((layout.last + 1) * itemsize)):
         raise RuntimeError(
             f"Storage size calculation overflowed with sizes={list(layout.size)} and "
             f"strides={list(layout.stride)}" + (": sizes must not be negative" if negative else "")

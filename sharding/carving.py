@@ -5,10 +5,9 @@ from collections.abc import Sequence, Set
 from .chain import Chain, Diagonal, Expand, Permute, Select, Slice, Step, Unfold, View
 from .embedding import Axis, Part, reach
 from .layout import Layout
+from .tiling import tiled, window
 
 Group = tuple[int, ...]  # source dims that are adjacent in memory, outermost first
-
-_DIVISOR_TRIES = 32
 
 
 def carve(
@@ -66,12 +65,13 @@ class _Carver:
                 continue
             rows = source.size[group[0]]
             row = axis.size // rows
-            start, count, step = _window(axis, self.ops)
-            if step == 1 and count != axis.size and start % row == 0 and count % row == 0:
+            start, count, step = window(axis, self.ops)
+            if step != 1 or count == axis.size or start % row != 0 or count % row != 0:
+                merged.append(axis)
+            else:
                 part = Part(count // row, 1, label + group[0])
                 self.axes[group[0]] = Axis(rows, start // row, (part,))
-                axis = _cropped(axis, start, count, 1)
-            merged.append(axis)
+                merged.append(axis.cropped(start, count, 1))
         self.crop()
         if not merged:
             return
@@ -112,10 +112,10 @@ class _Carver:
                 self.add(Select(dim, axis.start))
                 del self.axes[dim]
                 continue
-            start, count, step = _window(axis, self.ops)
+            start, count, step = window(axis, self.ops)
             if count != axis.size:
                 self.add(Slice(dim, start, start + (count - 1) * step + 1, step))
-                axis = _cropped(axis, start, count, step)
+                axis = axis.cropped(start, count, step)
             self.axes[dim] = axis
 
     def separate(self) -> bool:
@@ -125,7 +125,7 @@ class _Carver:
             return False
         before = len(self.axes)
         for dim in reversed(crowded if "view" in self.ops else []):
-            self.axes[dim : dim + 1] = _tiled(self.axes[dim], self.ops) or [self.axes[dim]]
+            self.axes[dim : dim + 1] = tiled(self.axes[dim], self.ops) or [self.axes[dim]]
         if len(self.axes) > before:
             self.add(View(self.size))
         else:
@@ -154,7 +154,8 @@ class _Carver:
                 self.add(Diagonal(0, first, dim))
                 del self.axes[dim], self.axes[first]
                 self.axes.append(axis)
-                return self.join()
+                self.join()
+                return
 
     def arrange(self) -> None:
         """Put the dims in the target's order, with size 1 for those that are then expanded."""
@@ -190,81 +191,6 @@ class _Carver:
             self.add(View(compact))
         if expands:
             self.add(Expand(self.target.size))
-
-
-def _window(axis: Axis, ops: Set[str]) -> tuple[int, int, int]:
-    """The (start, count, step) of the slice that readies `axis` for its parts to be separated."""
-    n, start, parts = axis
-    if "slice" not in ops:
-        return 0, n, 1
-    if len(parts) < 2:
-        return (start, parts[0].size, parts[0].step) if parts else (start, 1, 1)
-    tiling = _tiling(axis) if "view" in ops else None
-    if (tiling is None or tiling[0] != parts[0].step) and (unit := _common_step(parts)) > 1:
-        phase = start % unit
-        start, count, _ = _window(_cropped(axis, phase, (n - 1 - phase) // unit + 1, unit), ops)
-        return phase + start * unit, count, unit
-    if tiling is None:
-        return start, reach(parts) + 1, 1
-    block, count = tiling
-    aligned = start - start % block
-    return min(aligned if start + reach(parts) < aligned + count else start, n - count), count, 1
-
-
-def _tiling(axis: Axis) -> tuple[int, int] | None:
-    """A row length at which a view can separate the parts, and how long a window that needs.
-
-    The length divides the steps of the outer parts and exceeds the reach of the inner ones.
-    """
-    for k in range(1, len(axis.parts)):
-        outer, inner = reach(axis.parts[:k]), reach(axis.parts[k:])
-        if inner < axis.parts[k - 1].step:
-            block = _divisor(_common_step(axis.parts[:k]), inner + 1, axis.size - outer)
-            if block is not None:
-                return block, outer + block
-    return None
-
-
-def _tiled(axis: Axis, ops: Set[str]) -> tuple[Axis, Axis] | None:
-    """The two axes into which a view splits a cropped axis."""
-    if "slice" in ops:
-        tiling = _tiling(axis)
-        return axis.split(tiling[0]) if tiling else None
-    for m, step, _ in axis.parts:
-        for block in (m * step, step):
-            if 1 < block < axis.size and axis.size % block == 0:
-                pair = axis.split(block)
-                if pair and len(pair[0].parts) + len(pair[1].parts) == len(axis.parts):
-                    return pair
-    return None
-
-
-def _divisor(number: int, low: int, high: int) -> int | None:
-    """A large divisor from `low` to `high`. Only the ends are searched: factoring is too slow."""
-    if number <= high:
-        return number if number >= low else None
-    fewest = (number + high - 1) // high
-    for k in range(_DIVISOR_TRIES):
-        if number // (fewest + k) < low:
-            return None
-        if number % (fewest + k) == 0:
-            return number // (fewest + k)
-    small = (low + k for k in reversed(range(_DIVISOR_TRIES)))
-    return next((block for block in small if block <= high and number % block == 0), None)
-
-
-def _common_step(parts: Sequence[Part]) -> int:
-    """The gcd of the steps, by Euclid's algorithm: math.gcd would specialise a symbolic integer."""
-    unit = parts[0].step
-    for _, other, _ in parts[1:]:
-        while other != 0:
-            unit, other = other, unit % other
-    return unit
-
-
-def _cropped(axis: Axis, start: int, count: int, step: int) -> Axis:
-    parts = tuple([Part(m, a // step, dim) for m, a, dim in axis.parts])
-    return Axis(count, (axis.start - start) // step, parts)
 
 
 def _is_filled(axis: Axis) -> bool:

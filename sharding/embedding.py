@@ -23,16 +23,24 @@ class Axis(NamedTuple):
     start: int
     parts: tuple[Part, ...]  # from the largest step to the smallest
 
+    def cropped(self, start: int, count: int, step: int) -> "Axis":
+        """The axis after a slice that keeps every position visited."""
+        parts = tuple([Part(m, a // step, dim) for m, a, dim in self.parts])
+        return Axis(count, (self.start - start) // step, parts)
+
     def split(self, block: int) -> "tuple[Axis, Axis] | None":
         """The two axes of ``view(-1, block)``, or None if the inner would carry into the outer."""
-        outer = tuple(Part(m, a // block, dim) for m, a, dim in self.parts if a >= block)
-        inner = by_step([Part(m, a % block, dim) for m, a, dim in self.parts if a % block != 0])
-        if self.start % block + reach(inner) >= block:
+
+        def digits(value: int) -> tuple[int, int]:  # the test keeps symbolic expressions small
+            return (0, value) if value < block else (value // block, value % block)
+
+        row, column = digits(self.start)
+        steps = [(m, *digits(a), dim) for m, a, dim in self.parts]
+        outer = tuple([Part(m, down, dim) for m, down, _, dim in steps if down > 0])
+        inner = by_step([Part(m, along, dim) for m, _, along, dim in steps if along > 0])
+        if column + reach(inner) >= block:
             return None
-        return (
-            Axis(self.size // block, self.start // block, outer),
-            Axis(block, self.start % block, inner),
-        )
+        return Axis(self.size // block, row, outer), Axis(block, column, inner)
 
 
 @dataclass
@@ -54,6 +62,16 @@ def by_step(parts: Sequence[Part]) -> tuple[Part, ...]:
     return tuple(sorted(parts, key=lambda part: -part.step))
 
 
+def is_nested(dims: Sequence[tuple[int, int]]) -> bool:
+    """Whether each stride of these (size, stride), if not 0, exceeds the reach of the smaller."""
+    covered = 0
+    for n, s in sorted(dims, key=lambda dim: dim[1]):
+        if n > 1 and 0 < s <= covered:
+            return False
+        covered += (n - 1) * s
+    return True
+
+
 def embeddings(
     source: Layout, target: Layout, budget: Budget, can_expand: bool = True
 ) -> Iterator[list[Axis]]:
@@ -71,8 +89,8 @@ def embeddings(
         yield from ([(i, 1)] for i in still if sizes[i] == m and room[i] == m - 1)
         if can_expand:
             yield []
-        else:  # step over the positions in use, so that a view can separate the parts
-            free = [(i, sizes[i] - room[i]) for i in still]
+        else:  # if it can, step over the positions in use, so that a view separates the parts
+            free = [(i, sizes[i] - room[i]) for i in still] + [(i, 1) for i in still]
             yield from ([(i, a)] for i, a in free if (m - 1) * a <= room[i])
 
     def place(k: int, room: list[int], taken: list[tuple[int, Part]]) -> Iterator[list[Axis]]:

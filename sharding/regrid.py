@@ -13,24 +13,23 @@ from .layout import Layout
 _TRIES = 12
 
 
-def may_hold(source: Layout, target: Layout) -> bool:
-    """False if one of a few of the target's addresses is certainly not among the source's."""
+def may_hold(source: Layout, target: Layout, budget: Budget) -> bool:
+    """Whether a few of the target's addresses are all found among the source's."""
     order = source.order
     strides, limits = [source.stride[d] for d in order], [source.size[d] - 1 for d in order]
     first, last = target.offset - source.offset, target.last - source.offset
     moves = [k * t for m, t in target.dims for k in (1, 2, m // 2, m - 1) if 0 < k < m]
     for address in (first, last, *(first + by for by in moves), *(last - by for by in moves)):
-        budget = Budget(_TRIES**2)
-        if next(decodings(address, strides, limits, budget), None) is None and budget.left >= 0:
+        if next(decodings(address, strides, limits, budget), None) is None:
             return False
     return True
 
 
 def regridded(source: Layout, target: Layout, budget: Budget) -> Iterator[Layout]:
-    """Views of `source` that lead with dims ``(rows, count * step), (count, step)``.
+    """Views of `source` with the dims ``(rows, count * step), (count, step)``.
 
     Each of the two moves along any of the source's dims. The room that they leave in those dims
-    follows them, so that the offset and the other target dims can still use it.
+    is kept too, so that the offset and the other target dims can still use it.
     """
     order = source.order
     strides = [int(source.stride[d]) for d in order]
@@ -50,10 +49,11 @@ def regridded(source: Layout, target: Layout, budget: Budget) -> Iterator[Layout
                     # Fewer rows matter only if they free room that more rows cannot stand in for.
                     along_one_dim = len(outer) == 1 and outer[0][1] == 1
                     for rows in [tallest] if along_one_dim else _down_from(tallest):
-                        left = zip(_after(room, outer, rows), strides, strict=True)
-                        rest = [(r + 1, s) for r, s in left if r > 0]
-                        lead = [(rows, count * step), (count, step)]
-                        yield Layout.of_dims(lead + rest, source.offset)
+                        left = _after(room, outer, rows)
+                        dims = [(left[order.index(d)] + 1, s) for d, s in enumerate(source.stride)]
+                        at = order[inner[0][0]]
+                        dims[at:at] = [(rows, count * step), (count, step)]
+                        yield Layout.of_dims([(n, s) for n, s in dims if n > 1], source.offset)
 
 
 def _steps(strides: list[int], wanted: list[int]) -> list[int]:

@@ -15,23 +15,24 @@ In a gapped source, a stepped slice or a diagonal can make dims adjacent that we
 are searched breadth first, and the chain goes to one of them and on from there.
 
 In general the question is a bounded Diophantine one, and NP-hard, so each search has a fixed
-budget. Where no stride is within the reach of the smaller ones, decoding is unique and spends none.
+budget. Where no stride is within the reach of the smaller ones, there is only one sum to try.
 """
 
 from collections import deque
 from collections.abc import Iterator, Sequence, Set
-from itertools import combinations, takewhile
+from itertools import takewhile
 
 from .carving import Group, carve
-from .chain import ALL, Chain, Diagonal, Expand, Permute, Select, Slice, Step, Unfold, View, replay
-from .embedding import Axis, Budget, Part, by_step, embeddings
+from .chain import ALL, Chain, Select, Slice, View, replay
+from .embedding import Axis, Budget, Part, by_step, embeddings, is_nested
 from .layout import Layout
+from .one_step import matches, one_step
 from .regrid import may_hold, regridded
 
 MAX_DIMS = 64
 
 _EMBEDDING_BUDGET = 1_000
-_REGRID_BUDGET = 10_000
+_REGRID_BUDGET = 20_000
 
 
 def solve(source: Layout, target: Layout, ops: Set[str] = ALL) -> Chain | None:
@@ -45,7 +46,7 @@ def solve(source: Layout, target: Layout, ops: Set[str] = ALL) -> Chain | None:
     """
     if max(source.ndim, target.ndim) > MAX_DIMS or target.offset < source.offset:
         return None
-    if _matches(source, target):
+    if matches(source, target):
         return ()
     if target.is_empty:
         chains = _to_empty(source, target, ops)
@@ -54,41 +55,31 @@ def solve(source: Layout, target: Layout, ops: Set[str] = ALL) -> Chain | None:
     else:
         chains = _to_filled(source, target, ops)
     for chain in chains:
-        if all(step.name in ops for step in chain) and _matches(replay(chain, source), target):
+        if all(step.name in ops for step in chain) and matches(replay(chain, source), target):
             return chain
     return None
-
-
-def _matches(got: Layout | None, target: Layout) -> bool:
-    return (
-        got is not None
-        and got.ndim == target.ndim
-        and got.size == target.size
-        and got.offset == target.offset
-        and all(n < 2 or s == t for (n, s), t in zip(got.dims, target.stride, strict=True))
-    )
 
 
 def _to_filled(source: Layout, target: Layout, ops: Set[str]) -> Iterator[Chain]:
     if (chain := _direct(source, target, ops)) is not None:
         yield chain
-    elif "view" in ops and may_hold(source, target):
-        yield from _by_regridding(source, target, ops)
+    elif "view" in ops and may_hold(source, target, budget := Budget(_REGRID_BUDGET)):
+        yield from _by_regridding(source, target, ops, budget)
 
 
 def _direct(source: Layout, target: Layout, ops: Set[str]) -> Chain | None:
     """A chain that merges only dims that are adjacent in `source` itself."""
-    if _matches(source, target):
+    if matches(source, target):
         return ()
     plain = ops - {"unfold"}
-    if (chain := _one_step(source, target, plain)) is not None:
+    if (chain := one_step(source, target, plain)) is not None:
         return chain
     # No op but unfold makes dims interleave.
-    tiers = [plain] if _is_nested(target) or not _is_nested(source) else []
+    tiers = [plain] if is_nested(target.dims) or not is_nested(source.dims) else []
     tiers += [ops] if "unfold" in ops else []
     for groupings in _groupings(source, target, ops):
         for allowed in tiers:
-            if "unfold" in allowed and (chain := _one_step(source, target, {"unfold"})) is not None:
+            if "unfold" in allowed and (chain := one_step(source, target, {"unfold"})) is not None:
                 return chain
             for groups in groupings:
                 merged, budget = _merged(source, groups), Budget(_EMBEDDING_BUDGET)
@@ -96,17 +87,6 @@ def _direct(source: Layout, target: Layout, ops: Set[str]) -> Chain | None:
                     if (chain := _merging_least(source, groups, axes, target, allowed)) is not None:
                         return chain
     return None
-
-
-def _is_nested(layout: Layout) -> bool:
-    """Whether each stride, but for zeros, exceeds the reach of all the smaller ones."""
-    reach = 0
-    for dim in reversed(layout.order):
-        n, s = layout.size[dim], layout.stride[dim]
-        if n > 1 and 0 < s <= reach:
-            return False
-        reach += (n - 1) * s
-    return True
 
 
 def _groupings(source: Layout, target: Layout, ops: Set[str]) -> Iterator[list[list[Group]]]:
@@ -136,7 +116,7 @@ def _runs(source: Layout, spared: Sequence[int] = ()) -> list[Group]:
                 break
         else:
             runs.append((dim,))
-    return runs + alone
+    return sorted(runs + alone, key=min)
 
 
 def _merged(source: Layout, groups: Sequence[Group]) -> Layout:
@@ -157,13 +137,13 @@ def _merging_least(
     def attempt(seams: Sequence[int]) -> Chain | None:
         pieces: list[tuple[Group, Axis]] = []
         for group, axis in zip(groups, axes, strict=True):
-            first, block = 0, axis.size
+            first, block, rest = 0, axis.size, axis
             for k in range(1, len(group)):
                 block //= source.size[group[k - 1]]
-                if group[k] in seams and (pair := axis.split(block)):
+                if group[k] in seams and (pair := rest.split(block)):
                     pieces.append((group[first:k], pair[0]))
-                    first, axis = k, pair[1]
-            pieces.append((group[first:], axis))
+                    first, rest = k, pair[1]
+            pieces.append((group[first:], rest))
         return carve(source, [g for g, _ in pieces], [a for _, a in pieces], target, ops)
 
     seams = [dim for group in groups for dim in group[1:]]  # each is named by the dim inside it
@@ -178,21 +158,22 @@ def _merging_least(
     return chain
 
 
-def _by_regridding(source: Layout, target: Layout, ops: Set[str]) -> Iterator[Chain]:
-    budget, seen = Budget(_REGRID_BUDGET), set()
-    paths = deque([[source]])
+def _by_regridding(
+    source: Layout, target: Layout, ops: Set[str], budget: Budget
+) -> Iterator[Chain]:
+    paths, seen = deque([[source]]), set()
     while paths:
         path = paths.popleft()
         for view in regridded(_merged(path[-1], _runs(path[-1])), target, budget):
             merged = _merged(view, _runs(view))
             key = tuple(sorted(merged.dims))
-            if not budget.spend(5):
+            if not budget.spend(view.ndim):
                 return
-            if key in seen or not may_hold(merged, target):
+            if key in seen or not may_hold(merged, target, budget):
                 continue
             seen.add(key)
             paths.append([*path, view])
-            budget.spend(20)
+            budget.spend(view.ndim * target.ndim)
             if (chain := _along([*path, view], target, ops)) is not None:
                 yield chain
 
@@ -209,7 +190,7 @@ def _along(path: list[Layout], target: Layout, ops: Set[str]) -> Chain | None:
 
 
 def _to_empty(source: Layout, target: Layout, ops: Set[str]) -> Iterator[Chain]:
-    if (chain := _one_step(source, target, ops)) is not None:
+    if chain := one_step(source, target, ops - {"unfold"}) or one_step(source, target, ops):
         yield chain
     hollow = [dim for dim, m in enumerate(target.size) if m == 0]
 
@@ -221,9 +202,7 @@ def _to_empty(source: Layout, target: Layout, ops: Set[str]) -> Iterator[Chain]:
             yield chain + tuple(Slice(dim, 0, 0) for dim in hollow)
 
     # An empty tensor can be viewed as (n, 0) for any n, and that has room for every request.
-    emptied: Chain = () if source.is_empty else (View((source.numel,)), Slice(0, 0, 0))
-    if emptied and source.ndim > 0:
-        emptied = (Slice(0, 0, 0),)
+    emptied: Chain = (Slice(0, 0, 0),) if source.ndim > 0 else (View((1,)), Slice(0, 0, 0))
     shift = target.offset - source.offset
     last = hollow.pop()
     wanted = filled(hollow, 2)
@@ -235,56 +214,3 @@ def _to_empty(source: Layout, target: Layout, ops: Set[str]) -> Iterator[Chain]:
     if (chain := carve(room, [(0,), (1,)], axes, wanted, ops - {"view"})) is not None:
         strided = Slice(1, 0, 0, max(target.stride[last], 1))
         yield (*emptied, View(room.size), strided, *chain, *(Slice(dim, 0, 0) for dim in hollow))
-
-
-def _one_step(source: Layout, target: Layout, ops: Set[str]) -> Chain | None:
-    for step in _guesses(source, target):
-        if step.name in ops and _matches(step.apply(source), target):
-            return (step,)
-    return None
-
-
-def _guesses(source: Layout, target: Layout) -> Iterator[Step]:
-    """Each step that could give `target` by itself, the plainest first."""
-    size, stride, ndim = source.size, source.stride, source.ndim
-    shift, extra = target.offset - source.offset, target.ndim - source.ndim
-
-    def index(dim: int, default: int = 0) -> int:
-        return shift // stride[dim] if stride[dim] > 0 else default
-
-    def step(dim: int) -> int:
-        moves = target.size[dim] > 1 and target.stride[dim] > stride[dim] > 0
-        return target.stride[dim] // stride[dim] if moves else 1
-
-    def same_but(dim: int, resume: int, end: int) -> bool:
-        return size[:dim] == target.size[:dim] and size[dim + 1 :] == target.size[resume:end]
-
-    for dim in range(ndim):
-        if extra == 0 and same_but(dim, dim + 1, ndim):
-            stop = index(dim) + (target.size[dim] - 1) * step(dim) + 1
-            yield Slice(dim, index(dim), stop, step(dim))
-        if extra == -1 and same_but(dim, dim, ndim):
-            yield Select(dim, index(dim))
-    if shift == 0:
-        if extra == 0:
-            order: list[int] = []
-            for m, t in target.dims:
-                fits = (d for d in range(ndim) if size[d] == m and (m < 2 or stride[d] == t))
-                order.append(next((d for d in fits if d not in order), -1))
-            yield Permute(tuple(order))
-        yield View(target.size)
-        yield Expand(target.size)
-    if extra == -1 and target.ndim > 0:
-        m, t = target.size[-1], target.stride[-1]
-        for i, j in combinations(range(ndim), 2):
-            if m < 2 or stride[i] + stride[j] == t:
-                yield Diagonal(index(j, size[j] - m) if m > 0 else size[j], i, j)
-                yield Diagonal(-index(i, size[i] - m), i, j)
-    if shift == 0 and extra == 1:
-        for dim in range(ndim):
-            if same_but(dim, dim + 1, ndim):
-                count, slack = target.size[dim], size[dim] - target.size[-1]
-                if count > 1 and stride[dim] > 0:
-                    yield Unfold(dim, target.size[-1], step(dim))
-                elif count > 0:  # any step that gives the count will do
-                    yield Unfold(dim, target.size[-1], slack // count + 1)
