@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from .layout import Layout
+
+Digits = list[tuple[int, int]]  # (i, a): `a` steps along dim `i`
 
 
 class Part(NamedTuple):
@@ -82,16 +85,8 @@ def embeddings(
     order = sorted(range(source.ndim), key=lambda d: (-source.stride[d], -source.size[d]))
     sizes, strides = [source.size[d] for d in order], [source.stride[d] for d in order]
     wanted = [Part(m, t, dim) for dim, (m, t) in enumerate(target.dims) if m > 1]
-    wanted.sort(key=lambda part: (-part.step, -part.size))
-
-    def repeats(m: int, room: list[int]) -> Iterator[list[tuple[int, int]]]:
-        still = [i for i, s in enumerate(strides) if s == 0]
-        yield from ([(i, 1)] for i in still if sizes[i] == m and room[i] == m - 1)
-        if can_expand:
-            yield []
-        else:  # if it can, step over the positions in use, so that a view separates the parts
-            free = [(i, sizes[i] - room[i]) for i in still] + [(i, 1) for i in still]
-            yield from ([(i, a)] for i, a in free if (m - 1) * a <= room[i])
+    wanted.sort(key=lambda part: -part.size)  # the longest dims have the fewest choices
+    ambiguous = not is_nested(source.dims)
 
     def place(k: int, room: list[int], taken: list[tuple[int, Part]]) -> Iterator[list[Axis]]:
         if k == len(wanted):
@@ -105,8 +100,16 @@ def embeddings(
                     return
             return
         m, t, dim = wanted[k]
-        limits = [r // (m - 1) for r in room]
-        for digits in repeats(m, room) if t == 0 else decodings(t, strides, limits, budget):
+        if t == 0:
+            choices = _repeats(m, sizes, strides, room, can_expand)
+        else:
+            limits = [r // (m - 1) for r in room]
+            choices = decodings(t, strides, limits, budget)
+            if ambiguous:  # there may be more sums than the budget covers: lone strides go first
+                lone = [(i, t // s) for i, s in enumerate(strides) if s > 0 and t % s == 0]
+                mixed = (digits for digits in choices if len(digits) > 1)
+                choices = chain(([(i, a)] for i, a in lone if a <= limits[i]), mixed)
+        for digits in choices:
             left = room.copy()
             for i, a in digits:
                 left[i] -= (m - 1) * a
@@ -117,10 +120,23 @@ def embeddings(
     return place(0, [n - 1 for n in sizes], [])
 
 
+def _repeats(
+    m: int, sizes: list[int], strides: list[int], room: list[int], can_expand: bool
+) -> Iterator[Digits]:
+    """The ways to take `m` positions without moving in memory."""
+    still = [i for i, s in enumerate(strides) if s == 0]
+    yield from ([(i, 1)] for i in still if sizes[i] == m and room[i] == m - 1)
+    if can_expand:
+        yield []
+    else:  # if it can, step over the positions in use, so that a view separates the parts
+        free = [(i, sizes[i] - room[i]) for i in still] + [(i, 1) for i in still]
+        yield from ([(i, a)] for i, a in free if (m - 1) * a <= room[i])
+
+
 def decodings(
     value: int, strides: Sequence[int], limits: Sequence[int], budget: Budget, first: int = 0
-) -> Iterator[list[tuple[int, int]]]:
-    """The ways to write `value` as ``sum(a * strides[i])`` with ``0 < a <= limits[i]``, as (i, a).
+) -> Iterator[Digits]:
+    """The ways to write `value` as ``sum(a * strides[i])`` with ``0 < a <= limits[i]``.
 
     The strides descend. Where each exceeds the reach of those after it, the first try decides.
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from itertools import combinations, islice
 
-from .embedding import Budget, decodings
+from .embedding import Budget, Digits, decodings
 from .layout import Layout
 
 _TRIES = 12
@@ -20,7 +20,7 @@ def may_hold(source: Layout, target: Layout, budget: Budget) -> bool:
     first, last = target.offset - source.offset, target.last - source.offset
     moves = [k * t for m, t in target.dims for k in (1, 2, m // 2, m - 1) if 0 < k < m]
     for address in (first, last, *(first + by for by in moves), *(last - by for by in moves)):
-        if next(decodings(address, strides, limits, budget), None) is None:
+        if not budget.spend() or next(decodings(address, strides, limits, budget), None) is None:
             return False
     return True
 
@@ -66,7 +66,7 @@ def _steps(strides: list[int], wanted: list[int]) -> list[int]:
     return [step for step in dict.fromkeys(steps) if step > 0]
 
 
-def _after(room: list[int], digits: list[tuple[int, int]], count: int) -> list[int]:
+def _after(room: list[int], digits: Digits, count: int) -> list[int]:
     used = dict(digits)
     return [r - (count - 1) * used.get(i, 0) for i, r in enumerate(room)]
 

@@ -32,7 +32,7 @@ from .regrid import may_hold, regridded
 MAX_DIMS = 64
 
 _EMBEDDING_BUDGET = 1_000
-_REGRID_BUDGET = 20_000
+_TOTAL_BUDGET = 25_000
 
 
 def solve(source: Layout, target: Layout, ops: Set[str] = ALL) -> Chain | None:
@@ -61,13 +61,14 @@ def solve(source: Layout, target: Layout, ops: Set[str] = ALL) -> Chain | None:
 
 
 def _to_filled(source: Layout, target: Layout, ops: Set[str]) -> Iterator[Chain]:
-    if (chain := _direct(source, target, ops)) is not None:
+    budget = Budget(_TOTAL_BUDGET)
+    if (chain := _direct(source, target, ops, budget)) is not None:
         yield chain
-    elif "view" in ops and may_hold(source, target, budget := Budget(_REGRID_BUDGET)):
+    elif "view" in ops and may_hold(source, target, budget):
         yield from _by_regridding(source, target, ops, budget)
 
 
-def _direct(source: Layout, target: Layout, ops: Set[str]) -> Chain | None:
+def _direct(source: Layout, target: Layout, ops: Set[str], total: Budget) -> Chain | None:
     """A chain that merges only dims that are adjacent in `source` itself."""
     if matches(source, target):
         return ()
@@ -86,6 +87,7 @@ def _direct(source: Layout, target: Layout, ops: Set[str]) -> Chain | None:
                 for axes in embeddings(merged, target, budget, "expand" in ops):
                     if (chain := _merging_least(source, groups, axes, target, allowed)) is not None:
                         return chain
+                total.spend(_EMBEDDING_BUDGET - budget.left)
     return None
 
 
@@ -174,18 +176,18 @@ def _by_regridding(
             seen.add(key)
             paths.append([*path, view])
             budget.spend(view.ndim * target.ndim)
-            if (chain := _along([*path, view], target, ops)) is not None:
+            if (chain := _along([*path, view], target, ops, budget)) is not None:
                 yield chain
 
 
-def _along(path: list[Layout], target: Layout, ops: Set[str]) -> Chain | None:
+def _along(path: list[Layout], target: Layout, ops: Set[str], budget: Budget) -> Chain | None:
     """A chain from the start of `path` that passes through only what it needs of each view."""
-    chain = _direct(path[-1], target, ops)
+    chain = _direct(path[-1], target, ops, budget)
     if chain is None or len(path) == 1:
         return chain
     crop = tuple(takewhile(lambda step: isinstance(step, Slice | Select), chain))
     needed = replay(crop, path[-1])
-    lead = None if needed is None else _along(path[:-1], needed, ops)
+    lead = None if needed is None else _along(path[:-1], needed, ops, budget)
     return None if lead is None else lead + chain[len(crop) :]
 
 

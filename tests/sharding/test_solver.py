@@ -179,6 +179,8 @@ def test_an_empty_source_has_no_elements_to_give():
         (Layout((10**6, 10**6 - 1), (10**6, 1)), Layout((10**11,), (2,), 4), True),
         (Layout((10**6, 10**6 - 1), (10**6, 1)), Layout((10**11,), (1,)), False),
         (Layout((10**6,) * 2, (10**6 + 1, 10**6)), Layout((), (), 5 * 10**11 + 7), True),
+        (Layout((5, 446, 3179), (128, 5, 1)), Layout((5, 2, 223, 3179), (128, 1115, 5, 1)), True),
+        (Layout((1669, 922_804), (128, 1)), Layout((835, 900_000, 9), (256, 1, 1280)), True),
         (dense(*[3] * 12), Layout((2,) * 12, tuple(range(1000, 13_000, 1000)), 77), True),
         (Layout((3,) * 12, tuple(range(20, 44, 2))), Layout((2,) * 12, (24,) * 12, 301), False),
         (Layout((3,) * 12, tuple(range(20, 44, 2))), Layout((3,) * 12, (22,) * 12, 100), False),
