@@ -108,6 +108,25 @@ def chunk_size(n: int, parts: int) -> int:
     return -(-n // parts)
 
 
+def divides_evenly(sharding: Sharding, dim: int, n: int) -> bool:
+    """Whether the cuts of `dim` would leave equal pieces, were its size `n`."""
+    for mesh_dim, _, split_factor in sharding.cuts_of(dim):
+        if n % (sharding.mesh[mesh_dim] * split_factor):
+            return False
+        n //= sharding.mesh[mesh_dim]
+    return True
+
+
+def scales_evenly(sharding: Sharding, dim: int, n: int, m: int) -> bool:
+    """Whether the cuts of `dim` fall at the same fractions of it at size `n` as at size `m`."""
+    if n == m or (divides_evenly(sharding, dim, n) and divides_evenly(sharding, dim, m)):
+        return True
+    cut, *more = sharding.cuts_of(dim)
+    parts = sharding.mesh[cut.mesh_dim]
+    simple = not more and cut.split_factor == 1
+    return simple and chunk_size(n, parts) * m == chunk_size(m, parts) * n
+
+
 def _chunks(n: int, parts: int, chosen: range, split_factor: int) -> Iterator[Comb]:
     if n == 0:
         return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .footprint import blocks
 from .holding import Holding
 from .layout import Layout
-from .ownership import Coordinate, Cut, Sharding, chunk_size, count, index_at
+from .ownership import Coordinate, Sharding, chunk_size, count, index_at, scales_evenly
 
 
 class Sharded(NamedTuple):
@@ -91,15 +91,8 @@ class Request(NamedTuple):
             chunk, twin_chunk = chunk_size(n, parts), chunk_size(m, parts)
             in_step = chunk * stride == twin_chunk * step
             return in_step and rest < step and rest + (m - 1) * step < period
-        alike = m == n or (self._divides(cuts, n) and self._divides(cuts, m))
+        alike = scales_evenly(held, dim, n, m)
         return factors == twin_factors and alike and m * step == period and rest < step
-
-    def _divides(self, cuts: Sequence[Cut], n: int) -> bool:
-        for cut in cuts:
-            if n % (self.mesh[cut.mesh_dim] * cut.split_factor):
-                return False
-            n //= self.mesh[cut.mesh_dim]
-        return True
 
     def _holds_everywhere(self, dim: int) -> bool:
         (root, held), (target, wanted) = self

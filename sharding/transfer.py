@@ -19,6 +19,10 @@ class Parcel(NamedTuple):
     # (place in the viewer's buffer, place in the owner's piece); None if too irregular for boxes
     boxes: tuple[Box, ...] | None
 
+    @property
+    def ends(self) -> tuple[Coordinate, Coordinate]:
+        return self.viewer, self.owner
+
 
 class Transfer(NamedTuple):
     """One rank's part in moving elements between a view and its root, in one direction."""
