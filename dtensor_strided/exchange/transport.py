@@ -1,0 +1,113 @@
+"""Delivers messages between the ranks of a mesh with all-to-all collectives."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import _torch
+from ..sharding.ownership import Coordinate
+
+Pair = tuple[Coordinate, Coordinate]  # sender, receiver
+
+# Every backend carries these. Other dtypes travel as bytes.
+_NATIVE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
+
+
+class Post(NamedTuple):
+    """One rank's view of a delivery. The ranks that differ from it in `mesh_dims` all take part."""
+
+    mesh: DeviceMesh
+    mesh_dims: tuple[int, ...]
+    me: Coordinate
+    like: torch.Tensor  # gives the dtype and device
+
+    def deliver(
+        self,
+        outgoing: dict[Coordinate, list[torch.Tensor]],
+        incoming: dict[Coordinate, int],
+        size_of: Callable[[Pair], int],
+    ) -> dict[Coordinate, torch.Tensor]:
+        """Returns each sender's tensors as one flat tensor, of the size that `incoming` says."""
+        if not self.mesh_dims:
+            return {}
+        held = {(self.me, receiver): parts for receiver, parts in outgoing.items()}
+        if len(self.mesh_dims) == 1 or self.mesh.size() == dist.get_world_size():
+            expected = {(sender, self.me): n for sender, n in incoming.items()}
+            held = self._hop(self.mesh_dims, held, expected)
+        else:
+            # No group spans these dims, and making one is a collective over all ranks. So the
+            # messages travel along one mesh dim after another.
+            for hop, mesh_dim in enumerate(self.mesh_dims):
+                passing = self._pairs(self.mesh_dims[: hop + 1], self.mesh_dims[hop + 1 :])
+                expected = {pair: size_of(pair) for pair in passing if pair[0] != pair[1]}
+                held = self._hop((mesh_dim,), held, expected)
+        return {sender: parts[0] for (sender, _), parts in held.items()}
+
+    def _hop(
+        self,
+        mesh_dims: tuple[int, ...],
+        held: dict[Pair, list[torch.Tensor]],
+        expected: dict[Pair, int],
+    ) -> dict[Pair, list[torch.Tensor]]:
+        group = self.mesh.get_group(mesh_dims[0]) if len(mesh_dims) == 1 else dist.group.WORLD
+        assert group is not None
+
+        def in_group_order(pairs: Sequence[Pair], end: int) -> list[tuple[int, Pair]]:
+            peers = [
+                tuple(pair[end][m] if m in mesh_dims else c for m, c in enumerate(self.me))
+                for pair in pairs
+            ]
+            with _torch.no_modes():
+                layout = self.mesh.mesh
+                ranks = [dist.get_group_rank(group, int(layout[peer])) for peer in peers]
+            return sorted(zip(ranks, pairs, strict=True))
+
+        leaving, arriving = in_group_order(list(held), 1), in_group_order(list(expected), 0)
+        sent, received = [0] * group.size(), [0] * group.size()
+        for rank, pair in leaving:
+            sent[rank] += sum(part.numel() for part in held[pair])
+        for rank, pair in arriving:
+            received[rank] += expected[pair]
+        data = self._packed([part for _, pair in leaving for part in held.pop(pair)], sum(sent))
+        data = _all_to_all(data, received, sent, group)
+        sizes = [expected[pair] for _, pair in arriving]
+        messages = data.split(sizes) if sizes else ()
+        return {pair: [message] for (_, pair), message in zip(arriving, messages, strict=True)}
+
+    def _pairs(self, crossed: Sequence[int], ahead: Sequence[int]) -> Iterator[Pair]:
+        def varying(mesh_dims: Sequence[int]) -> Iterator[Coordinate]:
+            sizes = enumerate(self.mesh.shape)
+            return product(*(range(n) if m in mesh_dims else [self.me[m]] for m, n in sizes))
+
+        return product(varying(crossed), varying(ahead))
+
+    def _packed(self, parts: list[torch.Tensor], total: int) -> torch.Tensor:
+        if len(parts) == 1:
+            return parts[0].contiguous().view(-1)
+        if parts and _torch.is_tracing():
+            return torch.cat([part.reshape(-1) for part in parts])
+        data, at = self.like.new_empty(total), 0
+        for part in parts:  # `cat` would need a second copy of each strided part
+            data[at : at + part.numel()].view(part.shape).copy_(part)
+            at += part.numel()
+        return data
+
+
+def _all_to_all(
+    data: torch.Tensor, received: list[int], sent: list[int], group: dist.ProcessGroup
+) -> torch.Tensor:
+    dtype, width = data.dtype, 1
+    if dtype not in _NATIVE:
+        # The added dim of bytes leaves the split sizes as they are.
+        data, width = data.view(-1, 1).view(torch.uint8), dtype.itemsize
+    if not any(sent) and any(received) and dist.get_backend(group) == "fake":
+        # That backend makes up what is received from what is sent, and refuses to from nothing.
+        data, sent = data.new_zeros((1, *data.shape[1:])), [1, *sent[1:]]
+    result = _torch.collectives.all_to_all_single(data, received, sent, group)
+    if isinstance(result, _torch.collectives.AsyncCollectiveTensor):
+        result = result.wait()
+    return result if dtype in _NATIVE else result.view(-1, width).view(dtype).view(-1)
