@@ -1,0 +1,11 @@
+"""Keeps a view whose elements were copied from other ranks in step with its base."""
+
+from ..exchange.policy import forget_warnings
+from ..patching import Patches
+from . import integration, writes
+
+
+def install(patches: Patches) -> None:
+    writes.install(patches)
+    integration.install(patches)
+    patches.callback(forget_warnings)

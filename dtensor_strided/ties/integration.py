@@ -1,0 +1,86 @@
+"""The parts of torch that read, write or alias a DTensor's local tensor outside its dispatch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import _torch
+from ..patching import Patches, untraced
+from ..roots import make_root, stored_local
+from .rules import count_writes
+from .tensor import TiedDTensor, alias_of, settle_autograd, tie_of, write_to
+from .tie import commit, live, prepare, refresh
+
+
+def install(patches: Patches) -> None:
+    patches.wrap("redistribute_forward", _redistribute)
+    patches.wrap("load_checkpoint", _load_checkpoint)
+    patches.wrap("reset_fsdp_param", _reset_fsdp_param)
+    patches.set(torch.autograd.Function, "apply", _settling_apply())
+    _torch.optimizer_foreach_types.append(TiedDTensor)
+    patches.callback(_torch.optimizer_foreach_types.remove, TiedDTensor)
+
+
+def _redistribute(stock: Any, ctx: Any, source: DTensor, *args: Any) -> DTensor:
+    """With nothing to do, it shares the source's memory, and so must share its writes."""
+    result = stock(ctx, source, *args)
+    unchanged = result._spec is source._spec and stored_local(result) is stored_local(source)
+    # Compile would take a true alias for a view, and drop the redistribution of its gradient.
+    if unchanged and (tie_of(source) or not _torch.is_tracing()):
+        return alias_of(source)
+    return result
+
+
+def _load_checkpoint(stock: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+    """A load writes into local tensors, and skips the ranks whose shard is empty."""
+    targets = list(_dtensors_in(state_dict))
+    writes = [(tie, write_to(t)) for t in targets if (tie := tie_of(t))]
+    refresh([needed for tie, write in writes for needed in prepare(tie, write)])
+    try:
+        stock(state_dict, *args, **kwargs)
+        for tie, write in writes:
+            commit(tie, write)
+    finally:
+        count_writes(targets)
+    refresh(tie for tie, _ in writes)
+
+
+def _dtensors_in(value: Any) -> Iterator[DTensor]:
+    if isinstance(value, DTensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _dtensors_in(item)
+
+
+def _reset_fsdp_param(stock: Any, fsdp_param: Any) -> None:
+    """FSDP2 gives a parameter a new local tensor, on the ranks that need padding."""
+    module, name = fsdp_param._module_info.module, fsdp_param._module_info.param_name
+    param = getattr(module, name)
+    if not isinstance(param, DTensor):
+        return stock(fsdp_param)
+    before = param._local_tensor
+    stock(fsdp_param)
+    if type(param) is TiedDTensor:
+        param.__class__ = DTensor  # type: ignore[assignment]
+        del param._tie
+    make_root(param)
+    if live and before is not param._local_tensor:
+        before.data = param._local_tensor  # the roots of earlier views hold this very object
+    return None
+
+
+def _settling_apply() -> Any:
+    """`Function.apply` is the one way to use a view in autograd with no `__torch_function__`."""
+    stock = vars(torch.autograd.Function).get("apply")
+
+    @untraced
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if live:
+            settle_autograd([arg for arg in args if type(arg) is TiedDTensor])
+        bound = stock.__get__(None, cls) if stock else super(torch.autograd.Function, cls).apply
+        return bound(*args, **kwargs)
+
+    return classmethod(apply)
