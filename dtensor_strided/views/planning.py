@@ -1,0 +1,140 @@
+"""Plans an ordinary view op from its source's spec: result specs, and a local op if one does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import Replicate
+
+from .. import specs
+from ..patching import Op
+from ..settings import settings
+from ..sharding.layout import Layout
+from ..sharding.request import Request, Sharded
+from ..sharding.strategy import local_sharding, nearest_sharding
+from ..specs import Placements, Spec
+from . import stock
+from .windows import all_pass, carried, passing_dims
+
+aten = torch.ops.aten
+
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+# These give their local op a size, which torch does not always work out rightly for uneven shards.
+_RESIZES = (*RESHAPES, aten.expand.default)
+_OWN_RULES = (aten.unfold.default, aten.diagonal.default)
+
+
+class Result(NamedTuple):
+    spec: Spec  # without a mesh
+    shift: int  # from the source's offset
+    logical: Layout | None = None  # in `ViewPlan.dense_source`
+
+
+class ViewPlan(NamedTuple):
+    results: tuple[Result, ...]
+    local_call: tuple[Op, tuple[Any, ...]] | None
+    dense_source: Layout | None = None  # stands for the source, whatever its real strides
+    reduced: Placements | None = None  # what a Partial source must first become
+
+
+@dataclass(frozen=True)
+class _Question:
+    key: tuple[Any, ...]
+    spec: list[Spec] = field(compare=False)  # emptied once answered, so that no mesh is kept
+
+
+def plan_view(op: Op, spec: Spec, args: Sequence[Any]) -> ViewPlan:
+    """A plan with symbolic sizes has a local call. Any other first fixes the sizes."""
+    if specs.is_symbolic(spec.tensor_meta[:2], args) or specs.rank_is_symbolic():
+        if plan := plan_symbolically(op, spec, args):
+            return plan
+        spec = specs.with_layout(spec, specs.concrete(specs.layout_in(spec)))
+    mesh = specs.real_mesh(spec)
+    key = (
+        (op, specs.concrete(args), settings().keep_sharded),
+        (spec.placements, spec.tensor_meta, spec.shard_order),
+        (spec.use_strided_shard_as_shard_order, mesh.device_type, mesh.shape),
+        specs.coordinate(spec),
+    )
+    return _plan(_Question(key, [spec]))
+
+
+def own_placements(root: Sharded, target: Layout, source: Placements) -> Placements:
+    """Sharded whenever there is a dim to shard, and local if any placement is."""
+    sharding = local_sharding(root, target) or nearest_sharding(root, target)
+    return specs.placements_for(sharding, source)
+
+
+def plan_symbolically(op: Op, spec: Spec, args: Sequence[Any]) -> ViewPlan | None:
+    layouts = _layouts(op, specs.layout_in(spec), args)
+    results, call = _usual_results(op, spec, args, layouts, traced=True)
+    if results is None or call is None:
+        return None
+    pairs = zip(results, layouts, strict=True)
+    return ViewPlan(tuple(Result(result, layout.offset) for result, layout in pairs), call)
+
+
+@lru_cache(maxsize=4096)
+def _plan(question: _Question) -> ViewPlan:
+    (op, args, keep_sharded), *_, me = question.key
+    spec = question.spec.pop()
+    source = specs.layout_in(spec)
+    layouts = _layouts(op, source, args)
+    dense = Layout.dense(source.size, range(source.ndim) if op in RESHAPES else source.order)
+    logical = _layouts(op, dense, args)
+    results, call = _usual_results(op, spec, args, layouts, traced=False)
+    results = results and [specs.with_layout(*pair) for pair in zip(results, layouts, strict=True)]
+
+    if results is None or (keep_sharded and call is None):
+        root = Sharded(dense, specs.sharding_of(spec))
+        chosen = [own_placements(root, target, spec.placements) for target in logical]
+        results = [_result(spec, *pair) for pair in zip(chosen, layouts, strict=True)]
+    elif call is not None and op in _RESIZES and specs.is_sharded(spec):
+        view = Sharded(logical[0], specs.sharding_of(results[0]))
+        local_size = view.sharding.local_size(view.layout.size, me) if me is not None else ()
+        in_place = Request(Sharded(dense, specs.sharding_of(spec)), view).is_in_place()
+        call = (call[0], (local_size, *call[1][1:])) if in_place else None
+    return ViewPlan(
+        tuple(
+            Result(specs.changed(result, mesh=None), layout.offset, target)
+            for result, layout, target in zip(results, layouts, logical, strict=True)
+        ),
+        call,
+        dense,
+        _reduced(spec.placements, results[0].placements) if results else None,
+    )
+
+
+def _usual_results(
+    op: Op, spec: Spec, args: Sequence[Any], layouts: list[Layout], traced: bool
+) -> tuple[list[Spec] | None, tuple[Op, tuple[Any, ...]] | None]:
+    """Torch's result specs unless it refuses, and its local call unless elements must move."""
+    if op in _OWN_RULES:
+        dims = passing_dims(op, spec.shape, layouts[0].size, args)
+        results = [_result(spec, carried(spec.placements, dims), layouts[0])]
+        if all_pass(spec.placements, dims):
+            return results, (op, tuple(args))
+        return (results if op is aten.diagonal.default else None), None
+    answer = stock.ask(op, spec, args, traced) if layouts else None
+    if answer is None:
+        return None, None
+    local_op = aten.view.default if op in RESHAPES else answer.local_op
+    stays = answer.needed.placements == spec.placements
+    return answer.results, (local_op, answer.local_args) if stays else None
+
+
+def _layouts(op: Op, source: Layout, args: Sequence[Any]) -> list[Layout]:
+    viewing = aten.view.default if op in RESHAPES else op
+    return [layout for layout, _ in stock.geometry(viewing, source, torch.uint8, args)]
+
+
+def _result(source: Spec, placements: Placements, layout: Layout) -> Spec:
+    return specs.make_spec(source.mesh, placements, layout, source.tensor_meta.dtype)
+
+
+def _reduced(source: Placements, result: Placements) -> Placements | None:
+    pairs = zip(source, result, strict=True)
+    reduced = tuple(Replicate() if p.is_partial() and p != q else p for p, q in pairs)
+    return None if reduced == source else reduced
