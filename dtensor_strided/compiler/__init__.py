@@ -1,0 +1,9 @@
+"""Makes `torch.compile` agree with eager on DTensor views."""
+
+from ..patching import Patches
+from . import graphs, twins
+
+
+def install(patches: Patches) -> None:
+    twins.install(patches)
+    graphs.install(patches)

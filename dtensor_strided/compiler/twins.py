@@ -1,0 +1,81 @@
+"""Carries global offsets onto the stand-ins that compile makes for DTensors, and back."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import _torch
+from ..patching import Patches
+from ..roots import offset_of, root_of, wrap
+from ..ties.tensor import TiedDTensor
+
+
+class _Context(tuple[Any, ...]):
+    """DTensor's flatten context, whose four entries dynamo insists on, and the offsets besides."""
+
+    offset: int
+    offset_in_root: int
+
+
+def install(patches: Patches) -> None:
+    patches.wrap((DTensor, "__tensor_flatten__"), _flatten)
+    patches.wrap((DTensor, "__tensor_unflatten__"), _unflatten)
+    patches.wrap("describe_tensor", _describe)
+    patches.wrap("gen_alias_from_base", _alias_from_base)
+
+
+def _flatten(stock: Any, tensor: DTensor) -> tuple[list[str], tuple[Any, ...]]:
+    names, entries = stock(tensor)
+    offset = offset_of(tensor)
+    if type(offset) is int and offset == 0:
+        return names, entries
+    context = _Context(entries)
+    context.offset, context.offset_in_root = offset, offset - root_of(tensor).offset
+    return names, context
+
+
+def _unflatten(stock: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> DTensor:
+    tensor = stock(inner, context, size, stride)
+    if not isinstance(context, _Context):
+        return tensor
+    # A graph serves inputs at any offset, so its outputs can only say how far in they start.
+    offset = context.offset if _is_traced(tensor._local_tensor) else context.offset_in_root
+    if not (_is_traced(tensor._local_tensor) or type(offset) is int):
+        return tensor
+    return wrap(tensor._local_tensor, tensor._spec, offset).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+
+
+def _describe(stock: Any, describer: Any, tensor: torch.Tensor, **options: Any) -> Any:
+    """An input is described as the root that it is inside the graph.
+
+    Described as a view, it would be rebuilt by replaying its view ops, exchanges and all.
+    """
+    description = stock(describer, tensor, **options)
+    if not isinstance(tensor, DTensor) or not description.is_traceable_wrapper_subclass:
+        return description
+    return dataclasses.replace(
+        description,
+        is_view=False,
+        base=None,
+        ctx=tuple(description.ctx),
+        type=DTensor if description.type is TiedDTensor else description.type,
+    )
+
+
+def _alias_from_base(
+    stock: Any, base: Any, traced: Any, requires_grad: bool, *args: Any, **kwargs: Any
+) -> Any:
+    """Rebuilds the aliased outputs that `hoisting` could not take out of the graph."""
+    if not isinstance(base, DTensor) or traced.dtype != base.dtype:
+        return stock(base, traced, requires_grad, *args, **kwargs)
+    offset = base.storage_offset() + traced.storage_offset()
+    alias = base.as_strided(traced.shape, traced.stride(), offset)
+    if alias.requires_grad and not requires_grad:
+        return alias.detach()
+    return alias.requires_grad_() if requires_grad and not alias.requires_grad else alias
+
+
+def _is_traced(local: torch.Tensor) -> bool:
+    return isinstance(local, _torch.FunctionalTensor) or _torch.is_fake(local)
