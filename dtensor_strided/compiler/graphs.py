@@ -107,10 +107,7 @@ def _linked(
 ) -> Compiled:
     @untraced
     def run(*args: Any) -> Any:
-        if not live:
-            outputs = compiled(*args)
-        else:
-            outputs = _run_with_ties(compiled, args, tied, written)
+        outputs = _run_with_ties(compiled, args, tied, written) if live else compiled(*args)
         return epilogue(args, outputs) if epilogue else outputs
 
     return run

@@ -58,7 +58,7 @@ def requested(
 def plan_strided(source: DTensor, target: Layout) -> tuple[Root, routes.Wanted]:
     """The base to serve `target` from, and how."""
     root, target = root_of(source), specs.concrete(target)
-    checked_request(*target, itemsize=source.element_size())
+    checked_request(target.size, target.stride, target.offset, source.element_size())
     held = specs.concrete(root.layout)
     check_bounds(target, held, source.element_size())
     if not held.is_dense or tie_of(source) is not root.tie:

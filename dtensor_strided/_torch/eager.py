@@ -1,10 +1,4 @@
-"""Every private torch name that the package uses. docs/architecture.md says why each is needed.
-
-Names resolve on first use, so that `enable()` can report a missing one before it changes anything.
-"""
-
-from pkgutil import resolve_name
-from typing import Any
+"""The private names that eager views need."""
 
 _TENSOR = "torch.distributed.tensor"
 _DISPATCHER = f"{_TENSOR}:DTensor._op_dispatcher"
@@ -64,7 +58,6 @@ PATHS = {
     "no_torch_function": "torch._C:DisableTorchFunction",
     "no_subclass_torch_function": "torch._C:DisableTorchFunctionSubclass",
     "torch_function_is_off": "torch._C:_is_torch_function_all_disabled",
-    "active_debug_mode": "torch.utils._debug_mode:get_active_debug_mode",
     # Autograd and functorch
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "current_node": "torch._C:_current_autograd_node",
@@ -73,50 +66,4 @@ PATHS = {
     "set_creation_meta": "torch._C._autograd:_set_creation_meta",
     "is_functorch_wrapper": "torch._C._functorch:is_functorch_wrapped_tensor",
     "functorch_unwrap": "torch._C._functorch:get_unwrapped",
-    # Compile
-    "distributed_config": "torch.distributed.config",
-    "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
-    "install_guard": "torch._dynamo.guards:install_guard",
-    "sources": "torch._dynamo.source",
-    "gen_alias_from_base": "torch._functorch._aot_autograd.runtime_wrappers:gen_alias_from_base",
-    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
-    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
-    "is_fake": "torch._subclasses.fake_tensor:is_fake",
-    "detect_fake_mode": "torch._guards:detect_fake_mode",
-    "unwrap_fake_object": "torch._library.fake_class_registry:maybe_unwrap_fake_script_object",
-    "eval_frame": "torch._C._dynamo.eval_frame",
-    "describe_tensor": "torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor",
-    "call_user_compiler": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
-    "extract_spec_guard": "torch._dynamo.guards:extract_dtensor_spec",
-    "check_spec_guard": "torch._dynamo.guards:check_dtensor_spec",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in PATHS:
-        raise AttributeError(name)
-    globals()[name] = value = resolve_name(PATHS[name])
-    return value
-
-
-def missing() -> list[str]:
-    """The names that the installed torch lacks."""
-    absent = []
-    for path in PATHS.values():
-        try:
-            resolve_name(path)
-        except (ImportError, AttributeError):
-            absent.append(path.replace(":", "."))
-    return absent
-
-
-def current(name: str) -> Any:
-    """What a name is bound to now, for the few that torch rebinds."""
-    return resolve_name(PATHS[name])
-
-
-def owner(name: str) -> tuple[Any, str]:
-    """The module or class that holds a name, and its attribute there."""
-    module, _, qualified = PATHS[name].partition(":")
-    holder, _, attribute = qualified.rpartition(".")
-    return resolve_name(f"{module}:{holder}"), attribute

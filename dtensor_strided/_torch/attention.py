@@ -1,0 +1,3 @@
+"""The private names that `attention` needs."""
+
+PATHS: dict[str, str] = {}

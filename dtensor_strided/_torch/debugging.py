@@ -1,0 +1,3 @@
+"""The private names that `debugging` needs."""
+
+PATHS: dict[str, str] = {}

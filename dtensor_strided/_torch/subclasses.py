@@ -1,0 +1,3 @@
+"""The private names that `subclasses` needs."""
+
+PATHS: dict[str, str] = {}

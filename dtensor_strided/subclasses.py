@@ -1,0 +1,5 @@
+from .patching import Patches
+
+
+def install(patches: Patches) -> None:
+    pass
