@@ -20,7 +20,7 @@ from ..sharding.overlap import overlaps
 from ..sharding.solver import solve
 from ..specs import Placements
 from ..ties.tensor import view_handlers
-from ..via_views import layout_of, run_chain
+from ..via_views import checked_request, layout_of, run_chain
 from . import routes
 from .scatter import spread
 from .strided import requested, restate
@@ -88,7 +88,10 @@ class _AsStrided(torch.autograd.Function):
         root = root_of(source)
         ctx.source, ctx.placements = layout_of(source), source.placements
         ctx.root, ctx.root_placements = root.layout, root.spec.placements
-        view = op.redispatch(keyset & _torch.after_autograd, source, *args)
+        if op is aten.as_strided.default:
+            view = op.redispatch(keyset & _torch.after_autograd, *_replayable(source, *args))
+        else:
+            view = op.redispatch(keyset & _torch.after_autograd, source, *args)
         if view is source:
             ctx.mark_dirty(source)
         ctx.target = layout_of(view)
@@ -126,14 +129,29 @@ def _as_strided(stock: Kernel, keyset: Any, source: torch.Tensor, *args: Any) ->
         return _on_other_tensor(stock, keyset, source, *args)
     if type(stored_local(source)) is not torch.Tensor and (chain := local_chain(source, *args)):
         return run_chain(chain, source)
-    if not (source.requires_grad and torch.is_grad_enabled()):
+    if not torch.is_grad_enabled():
         return stock(keyset, source, *args)
+    if not source.requires_grad:
+        return stock(keyset, *_replayable(source, *args))
     view = _AsStrided.apply(source, aten.as_strided.default, keyset, args)
     # Autograd forbids writing to a view that a Function made, lest that skip its backward. Here a
     # write replays `as_strided`, which comes back to this kernel.
     origin = _torch.get_creation_meta(source) if source._is_view() else _torch.CreationMeta.DEFAULT
     _torch.set_creation_meta(view, origin)
     return view
+
+
+def _replayable(source: DTensor, *args: Any) -> tuple[Any, ...]:
+    """The same request made of the base, if it leaves its source.
+
+    After a write, autograd replays the chain of views, whose gradient would stop at the source.
+    """
+    base = source._base
+    if not isinstance(base, DTensor) or root_of(base).spec is not root_of(source).spec:
+        return (source, *args)
+    own = specs.concrete(layout_of(source))
+    target = checked_request(*requested(own, *specs.concrete(args)))
+    return (source, *args) if restate(own, target) else (base, *target)
 
 
 def _on_other_tensor(stock: Kernel, keyset: Any, source: torch.Tensor, *args: Any) -> torch.Tensor:

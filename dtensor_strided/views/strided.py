@@ -1,6 +1,7 @@
 """`as_strided`: a request by address, served from the root wherever that is dense."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -86,6 +87,7 @@ def plan_request(base: Spec, base_offset: int, place: Layout, target: Layout) ->
     return routes.Wanted(routes.route(base, base_offset, place, spec), spec, target.offset)
 
 
+@lru_cache(maxsize=1024)
 def restate(source: Layout, target: Layout) -> tuple[Layout, Layout] | None:
     """A dense layout to stand in for `source`, and where `target` lies in it, if inside."""
     dense = Layout.dense(source.size, source.order)
