@@ -9,7 +9,8 @@ usage: launch/run.sh COMMAND [ARGS]
   demo                           launch/demo.py under torchrun
   test [PYTEST ARGS]             the tests; add --device cuda for NCCL
   test --torchrun [PYTEST ARGS]  the distributed tests, on torchrun's ranks
-  bench [ARGS]                   launch/benchmark.py
+  bench [NAMES] [--update-docs]  the benchmarks, or the named ones; --help lists them
+  fuzz [ARGS]                    launch/fuzz.py
   lint                           ruff and mypy
   python [ARGS]                  the venv's Python
 
@@ -51,7 +52,7 @@ set_up() {
 }
 
 torchrun() {
-    local launcher=(-P tests/harness/loopback.py)
+    local launcher=(-P launch/loopback.py)
     if [[ -n ${TORCHRUN_ARGS:-} ]]; then
         read -ra launcher <<<"-m torch.distributed.run $TORCHRUN_ARGS"
     fi
@@ -60,6 +61,7 @@ torchrun() {
 
 run_demo() { torchrun launch/demo.py "$@"; }
 run_bench() { exec "$python" launch/benchmark.py "$@"; }
+run_fuzz() { exec "$python" launch/fuzz.py "$@"; }
 run_python() { exec "$python" "$@"; }
 
 run_test() {
@@ -85,7 +87,7 @@ run_lint() {
 }
 
 case ${1:-} in
-    demo | test | bench | lint | python)
+    demo | test | bench | fuzz | lint | python)
         set_up >&2
         "run_$1" "${@:2}"
         ;;

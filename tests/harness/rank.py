@@ -17,8 +17,9 @@ import pytest
 import torch.distributed as dist
 from _pytest.runner import runtestprotocol
 
+from launch.loopback import LOOPBACK_ENV
+
 from . import group
-from .loopback import LOOPBACK_ENV
 
 STARTED = "started"
 DUMP_STACK = signal.SIGUSR1

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import loopback
+from launch import loopback
 
 ROOT = Path(__file__).parents[2]
 

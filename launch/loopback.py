@@ -15,7 +15,7 @@ _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK_ENV = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE}
 
 
-def main(args):
+def main(args: list[str]) -> None:
     from torch.distributed import run
 
     os.environ.update(LOOPBACK_ENV)

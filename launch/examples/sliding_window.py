@@ -1,0 +1,94 @@
+"""Trains sliding-window attention on a sequence that stays sharded from the tokens to the loss.
+
+    torchrun --standalone --nproc-per-node=2 launch/examples/sliding_window.py
+
+The model is written for one device. `unfold` fetches the few keys and values that a rank's windows
+need from its neighbour, and under `keep_sharded=True` the shifted loss gathers nothing either.
+"""
+
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import dtensor_strided as ds
+
+VOCABULARY, WIDTH, WINDOW = 32, 16, 5
+BATCH, LENGTH, STEPS = 2, 45, 4  # the length need not divide among the ranks
+
+
+class WindowedModel(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Logits for each position that has a whole window behind it. The sequence is dim 0."""
+        x = self.embed(tokens)
+        query, key, value = self.qkv(x).chunk(3, dim=-1)
+        keys, values = key.unfold(0, WINDOW, 1), value.unfold(0, WINDOW, 1)
+        scores = (query[WINDOW - 1 :].unsqueeze(-1) * keys).sum(-2, keepdim=True) / WIDTH**0.5
+        attended = (scores.softmax(-1) * values).sum(-1)
+        return self.head(x[WINDOW - 1 :] + attended)
+
+
+def next_token_loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    predicted, actual = logits[:-1].log_softmax(-1), tokens[WINDOW:]
+    return -predicted.gather(-1, actual.unsqueeze(-1)).sum() / actual.numel()
+
+
+def new_model() -> nn.Module:
+    torch.manual_seed(0)
+    return WindowedModel().double()
+
+
+def train(model: nn.Module, tokens: torch.Tensor) -> list[torch.Tensor]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    losses = []
+    for _ in range(STEPS):
+        loss = next_token_loss(model(tokens), tokens)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return losses
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def main() -> None:
+    reference = new_model()
+    tokens = torch.randint(VOCABULARY, (LENGTH, BATCH))
+    expected = train(reference, tokens)
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    with ds.enable(keep_sharded=True):
+        model = distribute_module(new_model(), mesh)
+        sharded = distribute_tensor(tokens, mesh, [Shard(0)])
+        losses = [whole(loss) for loss in train(model, sharded)]
+        weights = {name: whole(tensor) for name, tensor in model.state_dict().items()}
+        # The mode hooks every module's backward, and torch warns of that for the embedding.
+        with CommDebugMode() as collectives, warnings.catch_warnings(action="ignore"):
+            next_token_loss(model(sharded), sharded).backward()
+
+    torch.testing.assert_close(losses, expected)
+    torch.testing.assert_close(weights, reference.state_dict())
+    counts = {op.__name__: count for op, count in collectives.get_comm_counts().items()}
+    assert set(counts) <= {"all_to_all_single"}, f"more than halos moved: {counts}"
+    if dist.get_rank() == 0:
+        print("losses:", *(f"{loss:.4f}" for loss in losses), "(same as on one device)")
+        print("collectives in one forward and backward pass:", counts)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    main()
+    dist.destroy_process_group()
