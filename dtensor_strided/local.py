@@ -21,6 +21,15 @@ from .via_views import layout_of, run_chain
 WRITABLE_WHEN_TRACED = ALL - {"unfold"}
 
 
+class _PlansByRank:
+    """Counts the plans under which ranks run different ops. Compile must know if it traced one."""
+
+    count = 0
+
+
+plans_by_rank = _PlansByRank()
+
+
 def below_autograd() -> AbstractContextManager[Any]:
     """Local ops run as they do inside DTensor's dispatch, wherever they are started from."""
     return _torch.exclude_keys(_upper_keys())

@@ -1,11 +1,14 @@
 """The private names that compile support needs."""
 
+_AOT = "torch._functorch._aot_autograd"
+_PARTITIONERS = "torch._functorch.partitioners"
+
 PATHS = {
     "distributed_config": "torch.distributed.config",
     "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
     "install_guard": "torch._dynamo.guards:install_guard",
     "sources": "torch._dynamo.source",
-    "gen_alias_from_base": "torch._functorch._aot_autograd.runtime_wrappers:gen_alias_from_base",
+    "gen_alias_from_base": f"{_AOT}.runtime_wrappers:gen_alias_from_base",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
@@ -16,4 +19,14 @@ PATHS = {
     "call_user_compiler": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
     "extract_spec_guard": "torch._dynamo.guards:extract_dtensor_spec",
     "check_spec_guard": "torch._dynamo.guards:check_dtensor_spec",
+    "capture_joint_graph": f"{_AOT}.graph_compile:aot_dispatch_autograd_graph",
+    "capture_forward_graph": f"{_AOT}.graph_compile:aot_dispatch_base_graph",
+    "is_not_collective": f"{_PARTITIONERS}:is_not_collective",
+    "merge_common_nodes": f"{_PARTITIONERS}:fx_graph_cse",
+    "reorder_backward": f"{_PARTITIONERS}:reordering_to_mimic_autograd_engine",
+    "is_tangent": f"{_PARTITIONERS}:_is_tangent",
+    "functionalize": "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__",
+    "is_dense": "torch._prims_common:is_non_overlapping_and_dense_or_false",
 }
+
+REINPLACE = "torch._inductor.fx_passes.reinplace:reinplace_inplaceable_ops_core"

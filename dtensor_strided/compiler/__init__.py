@@ -1,9 +1,10 @@
 """Makes `torch.compile` agree with eager on DTensor views."""
 
 from ..patching import Patches
-from . import graphs, twins
+from . import collectives, graphs, twins
 
 
 def install(patches: Patches) -> None:
     twins.install(patches)
     graphs.install(patches)
+    collectives.install(patches)

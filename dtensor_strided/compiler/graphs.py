@@ -3,10 +3,14 @@
 A graph runs on local tensors, so DTensor never sees what it reads or writes.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
@@ -17,6 +21,7 @@ from ..roots import root_of
 from ..ties.rules import count_writes
 from ..ties.tensor import TiedDTensor, settle_autograd, tie_of, write_to
 from ..ties.tie import commit, live, prepare, refresh, write_count
+from . import faults
 from .hoisting import Epilogue, hoist_views, storage_of, value_of
 
 Compiled = Callable[..., Any]
@@ -56,10 +61,29 @@ def _compile(stock: Any, output_graph: Any, module: GraphModule, examples: list[
     epilogue = hoist_views(module)
     _check_remaining_aliases(module)
 
-    tag = f"{torch.compiler.config.cache_key_tag} dtensor_strided {settings.state.token} {offsets}"
-    with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+    with Patches() as patches:
+        tag = _cache_tag(offsets, has_dtensors)
+        patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+        faults.mend_scatters(patches)
+        if settings.settings().plain_tensors:
+            faults.mend_plain_as_strided(patches)
         compiled = stock(output_graph, module, examples)
     return _linked(compiled, tied, written, epilogue) if tied or written or epilogue else compiled
+
+
+def _cache_tag(offsets: list[int], has_dtensors: bool) -> str:
+    """What shapes a graph and is missing from torch's cache key. Ranks may share one cache."""
+    by_rank = has_dtensors and not _torch.distributed_config.compile_on_one_rank
+    rank = dist.get_rank() if by_rank and dist.is_initialized() else None
+    own = _source_digest(), settings.state.token, offsets, rank
+    return f"{torch.compiler.config.cache_key_tag} dtensor_strided {own}"
+
+
+@cache
+def _source_digest() -> str:
+    package = Path(settings.__file__).parent
+    files = sorted([*package.glob("*.py"), *package.glob("*/*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _guard_equal(source: Any) -> None:

@@ -10,7 +10,7 @@ from .. import _torch
 from ..errors import StridedError
 from ..exchange.movement import Job, cached_transfer, fetch, fold, store
 from ..exchange.policy import apply_policy, permit
-from ..local import toggle_flags
+from ..local import plans_by_rank, toggle_flags
 from ..roots import Root
 from ..sharding.footprint import footprint
 from ..sharding.overlap import overlaps
@@ -40,6 +40,7 @@ class Exchange(Tie):
         self._request, self._addressed = request, addressed
         self._fetch_dims, self._store_dims = crossed_mesh_dims(request)
         self.crosses_ranks = bool(self._fetch_dims or self._store_dims)
+        plans_by_rank.count += self.crosses_ranks
         self._me: Coordinate | None = coordinate(base.spec)
         self._buffer: torch.Tensor | None = None
 

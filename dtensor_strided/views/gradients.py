@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .. import _torch, specs
-from ..local import below_autograd
+from ..local import below_autograd, plans_by_rank
 from ..patching import Handler, Op, Patches, untraced
 from ..roots import Root, root_of, stored_local, wrap
 from ..settings import settings
@@ -127,8 +127,10 @@ class _AsStrided(torch.autograd.Function):
 def _as_strided(stock: Kernel, keyset: Any, source: torch.Tensor, *args: Any) -> torch.Tensor:
     if not isinstance(source, DTensor):
         return _on_other_tensor(stock, keyset, source, *args)
-    if type(stored_local(source)) is not torch.Tensor and (chain := local_chain(source, *args)):
-        return run_chain(chain, source)
+    if type(stored_local(source)) is not torch.Tensor:
+        if chain := local_chain(source, *args):
+            return run_chain(chain, source)
+        plans_by_rank.count += 1
     if not torch.is_grad_enabled():
         return stock(keyset, source, *args)
     if not source.requires_grad:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from .. import _torch, specs
 from ..exchange.movement import Job, cached_transfer, fold, store
 from ..exchange.policy import permit
-from ..local import below_autograd
+from ..local import below_autograd, plans_by_rank
 from ..patching import Handler, Op, untraced
 from ..roots import wrap
 from ..sharding.layout import Layout
@@ -127,6 +127,7 @@ def _write(spec: Spec, local: torch.Tensor, window: Layout, values: DTensor, add
     request = Request(specs.sharded(spec), Sharded(window, sharding))
     mesh_dims = crossed_mesh_dims(request)[1]
     permit(request, mesh_dims, spec)
+    plans_by_rank.count += 1
     if (me := specs.coordinate(spec)) is not None and not window.is_empty:
         with below_autograd():
             transfer = cached_transfer(request, mesh_dims, me)
