@@ -1,0 +1,72 @@
+"""The programs in launch/ run on real ranks, and fail when they should."""
+
+import importlib
+from contextlib import nullcontext
+
+import pytest
+
+import dtensor_strided as ds
+from launch import demo
+from tests.harness import on_ranks, torchrun
+
+pytestmark = pytest.mark.filterwarnings("ignore:DTensor random operators may not have complete")
+
+
+@pytest.fixture
+def example(world):
+    """Imports an example, on a rank that is as torchrun would start it."""
+
+    def load(name):
+        if world.device != "cpu":
+            pytest.skip("the examples are written for gloo")
+        ds.disable()
+        return importlib.import_module(f"launch.examples.{name}")
+
+    return load
+
+
+def test_the_demo_runs_under_torchrun():
+    done = torchrun("demo.py", 2)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = {text: row for row in done.stdout.splitlines() for text in [row.split("  ")[0]]}
+    assert rows["x.as_strided((8,), (6,), 2)"].split()[-3:] == ["Shard(dim=0)", "0", "same"]
+    assert rows["x.unfold(0, 3, 1)"].split()[-3:] == ["Shard(dim=0)", "1", "same"]
+    assert f"{len(demo.PROGRAMS)} of {len(demo.PROGRAMS)} match" in done.stdout
+
+
+@on_ranks(2)
+def test_the_demo_fails_on_a_lost_write(world, monkeypatch):
+    if world.device != "cpu":
+        pytest.skip("the demo is written for gloo")
+    ds.disable()
+    monkeypatch.setattr(ds, "enable", nullcontext)
+    monkeypatch.setattr(demo, "PROGRAMS", {"x[3:5].zero_()": demo.zero_two_rows})
+    assert demo.main() == 1
+
+
+@on_ranks(4)
+def test_fused_qkv(world, example):
+    example("fused_qkv").main()
+
+
+@on_ranks(2)
+def test_fused_qkv_fails_without_the_package(world, example, monkeypatch):
+    monkeypatch.setattr(ds, "enable", nullcontext)
+    fused_qkv = example("fused_qkv")
+    with pytest.raises((AssertionError, NotImplementedError)):
+        fused_qkv.main()
+
+
+@on_ranks(2, 4)
+def test_sliding_window(world, example):
+    example("sliding_window").main()
+
+
+@on_ranks(4, timeout=300)
+def test_transformer(world, example):
+    example("transformer").main(str(world.tmp_path), backend="aot_eager")
+
+
+@on_ranks(2, timeout=300)
+def test_hugging_face(world, example):
+    example("hugging_face").main()
