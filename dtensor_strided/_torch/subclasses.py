@@ -1,3 +1,5 @@
 """The private names that `subclasses` needs."""
 
-PATHS: dict[str, str] = {}
+PATHS = {
+    "stock_alias_from_base": "torch._functorch._aot_autograd.functional_utils:gen_alias_from_base",
+}

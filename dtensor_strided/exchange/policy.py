@@ -3,18 +3,24 @@
 import sys
 import warnings
 from collections.abc import Callable
+from functools import cache
 from itertools import product
+from math import prod
 from pathlib import Path
 from types import FrameType
 
 import torch
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .. import _torch
 from ..errors import StridedError
+from ..local import positions
 from ..settings import settings
+from ..sharding.layout import Layout
+from ..sharding.overlap import overlaps
+from ..sharding.ownership import Coordinate
 from ..sharding.request import Request
-from ..sharding.transfer import plan_transfer
+from ..sharding.transfer import footprint_at, parcel, plan_transfer
 from ..specs import Placements, Spec, shard_dim, with_placements
 from .parcels import contents
 
@@ -56,27 +62,60 @@ def forget_warnings() -> None:
 
 def received_counts(request: Request, mesh_dims: tuple[int, ...]) -> list[int]:
     """How many elements each rank's piece of the view shares with other ranks, in mesh order."""
-    return [
-        sum(
-            contents(request, parcel).count
-            for parcel in plan_transfer(request, mesh_dims, me).as_viewer
-            if parcel.owner != me
-        )
-        for me in product(*map(range, request.mesh))
-    ]
+    if not mesh_dims or request.view.layout.is_empty:
+        return [0] * prod(request.mesh)
+    cutting = {m for _, sharding in request for m in sharding.cutting_mesh_dims}
+    repeats = overlaps(request.view.layout)
+
+    @cache
+    def received(me: Coordinate) -> int:
+        needed = footprint_at(request, me)
+        if repeats and len(needed.blocks) > 1:  # only some parcels send a repeat once
+            parcels = plan_transfer(request, mesh_dims, me).as_viewer
+            return sum(contents(request, item).count for item in parcels if item.owner != me)
+        # All that it needs, less what it has: asking each peer would be quadratic in the mesh.
+        total = prod(needed.shape)
+        if repeats and total:
+            total = distinct(needed.blocks[0][1]._replace(offset=0))
+        holding = request.holding(me)
+        if not any(holding.may_meet(addresses) for _, addresses in needed.blocks):
+            return total
+        return total - contents(request, parcel(request, me, me)).count
+
+    @cache
+    def distinct(addresses: Layout) -> int:
+        if not overlaps(addresses):
+            return addresses.numel
+        with _torch.no_modes():
+            return len(positions(addresses, torch.device("cpu")).unique())
+
+    indices = (range(n) if m in cutting else [0] * n for m, n in enumerate(request.mesh))
+    return [received(me) for me in product(*indices)]
 
 
-def remedy(request: Request, mesh_dims: tuple[int, ...], placements: Placements) -> Placements:
-    """Placements of the root under which the view stays on its ranks."""
-    root, target = request.root.layout, request.view.layout
-    taken = {shard_dim(p) for p in placements}
-    free = [
-        dim
-        for dim, (n, stride) in enumerate(root.dims)
-        if n > 1 and dim not in taken and _is_taken_whole(n, stride, request)
-    ]
-    other = Shard(max(free, key=root.size.__getitem__)) if free and target.ndim else Replicate()
-    return tuple(other if m in mesh_dims else p for m, p in enumerate(placements))
+def remedy(
+    request: Request,
+    mesh_dims: tuple[int, ...],
+    placements: Placements,
+    is_local: Callable[[Placements], bool] | None = None,
+) -> Placements:
+    """Placements of the root under which the view stays on its ranks.
+
+    Any op is local on a dim that it takes whole. A caller that knows the op can accept other dims
+    too, with `is_local`.
+    """
+    root, taken = request.root.layout, {shard_dim(p) for p in placements}
+
+    def replaced(other: Placement) -> Placements:
+        return tuple(other if m in mesh_dims else p for m, p in enumerate(placements))
+
+    dims = sorted((d for d, n in enumerate(root.size) if n > 1), key=lambda d: -root.size[d])
+    whole = [d for d in dims if d not in taken and _is_taken_whole(*root.dims[d], request)]
+    if is_local is None:
+        return replaced(Shard(whole[0]) if whole else Replicate())
+    candidates = [*(replaced(Shard(d)) for d in dict.fromkeys(whole + dims)), replaced(Replicate())]
+    unsharded = tuple(p if shard_dim(p) is None else Replicate() for p in placements)
+    return next(filter(is_local, candidates), unsharded)
 
 
 def _is_taken_whole(n: int, stride: int, request: Request) -> bool:

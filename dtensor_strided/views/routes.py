@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from .. import specs
 from ..local import view_at
+from ..log import log_plan
 from ..roots import Root, root_of, stored_local
 from ..sharding.layout import Layout
 from ..sharding.ownership import Coordinate
@@ -82,6 +83,7 @@ def reduced(source: DTensor, placements: Placements) -> DTensor:
 @lru_cache(maxsize=4096)
 def _route(request: Request, me: Coordinate | None) -> Route:
     crosses = any(crossed_mesh_dims(request))
+    log_plan(request, crosses)
     if crosses or me is None or (inside := request.local_view(me)) is None:
         return Route(request, crosses, None)
     root, sharding = request.root
