@@ -1,13 +1,18 @@
 """The programs in launch/ run on real ranks, and fail when they should."""
 
 import importlib
+import re
+import sys
 from contextlib import nullcontext
 
 import pytest
+import torch
 
 import dtensor_strided as ds
 from launch import demo
+from launch.benchmarks.meters import peak_bytes
 from tests.harness import on_ranks, torchrun
+from tests.harness.scripts import run_in_checkout
 
 pytestmark = pytest.mark.filterwarnings("ignore:DTensor random operators may not have complete")
 
@@ -70,3 +75,29 @@ def test_transformer(world, example):
 @on_ranks(2, timeout=300)
 def test_hugging_face(world, example):
     example("hugging_face").main()
+
+
+def test_the_benchmarks_start_their_own_ranks_and_report(tmp_path):
+    plot = tmp_path / "plot.png"
+    names = ["views", "exchange", "planning", "backward", "memory"]
+    done = run_in_checkout(
+        [sys.executable, "launch/benchmark.py", "--quick", "--plot", plot, *names]
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.findall(r"^## (\w+)", done.stdout, re.MULTILINE) == names
+    # Four rows of 4 KiB go each way.
+    assert "| `unfold` | 2 | 32 KiB | 32 KiB | 1.00 |" in done.stdout
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_peak_memory_counts_only_what_is_alive_at_once():
+    earlier = [torch.ones(5000, dtype=torch.uint8)]
+
+    def call():
+        earlier.clear()
+        kept = torch.empty(1000, dtype=torch.uint8)
+        for _ in range(3):
+            torch.empty(300, dtype=torch.uint8)
+        return kept[:10]
+
+    assert peak_bytes(call) == 1300

@@ -78,7 +78,7 @@ def parallelise(model: Transformer, mesh: DeviceMesh, backend: str) -> Transform
     }
     parallelize_module(model, mesh["tp"], plan)
     for block in model.blocks:
-        block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)  # type: ignore[method-assign]
+        block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
         fully_shard(block, mesh=mesh["dp"])
     fully_shard(model, mesh=mesh["dp"])
     return model

@@ -1,0 +1,76 @@
+"""Runs the benchmarks on ranks of its own, and prints a Markdown table for each."""
+
+import argparse
+import os
+import platform
+import re
+import sys
+import time
+from pathlib import Path
+
+import torch
+from benchmarks import backward, compiled, exchange, hugging_face, memory, planning, views
+from benchmarks.report import Options
+from loopback import LOOPBACK_ENV
+
+BENCHMARKS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (views, exchange, planning, backward, compiled, hugging_face, memory)
+}
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def parse_arguments() -> argparse.Namespace:
+    listing = "\n".join(f"  {name:<14}{module.__doc__}" for name, module in BENCHMARKS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"benchmarks:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="what to run (default: all)")
+    parser.add_argument("--plot", type=Path, metavar="PNG", help="where `exchange` draws its plot")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--update-docs", action="store_true", help="write docs/performance.md and docs/halo.png"
+    )
+    mode.add_argument("--quick", action="store_true", help="small and short: only a check")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
+        parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    return arguments
+
+
+def machine() -> str:
+    return (
+        f"torch {torch.__version__}, Python {platform.python_version()}, "
+        f"{os.cpu_count()} {platform.machine()} cores"
+    )
+
+
+def update_docs(name: str, tables: str) -> None:
+    page = DOCS / "performance.md"
+    start, end = f"<!-- bench {name} -->", f"<!-- end {name} -->"
+    section = f"{start}\n{tables}\n\nMeasured with {machine()}.\n{end}"
+    text, found = re.subn(f"{start}.*?{end}", lambda _: section, page.read_text(), flags=re.DOTALL)
+    if not found:
+        sys.exit(f"{page} has no place marked {start} ... {end}")
+    page.write_text(text)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    os.environ.update(LOOPBACK_ENV, TORCHINDUCTOR_COMPILE_THREADS="1")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces every start and stop.
+    plot = arguments.plot or (DOCS / "halo.png" if arguments.update_docs else None)
+    options = Options(arguments.quick, plot)
+    print(machine())
+    for name in arguments.names or BENCHMARKS:
+        began = time.perf_counter()
+        tables = BENCHMARKS[name].run(options)
+        print(f"\n## {name} ({time.perf_counter() - began:.0f} s)\n\n{tables}", flush=True)
+        if arguments.update_docs:
+            update_docs(name, tables)
+
+
+if __name__ == "__main__":
+    main()

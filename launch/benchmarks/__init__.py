@@ -1,0 +1,1 @@
+"""One module for each benchmark, whose `run(options)` returns Markdown, and their instruments."""

@@ -1,0 +1,53 @@
+"""Starts fresh ranks for one function, so that no benchmark inherits another's caches."""
+
+import multiprocessing
+import pickle
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.multiprocessing.spawn import start_processes
+
+T = TypeVar("T")
+
+
+def on_ranks(size: int, function: Callable[..., T], *args: Any) -> list[T]:
+    """What `function(mesh, *args)` returns on each of `size` gloo ranks."""
+    return _start(size, size, function, args)
+
+
+def on_fake_rank(size: int, function: Callable[..., T], *args: Any) -> T:
+    """The same for the middle rank alone, on the backend that sends nothing."""
+    return _start(1, size, function, args)[0]
+
+
+def _start(processes: int, size: int, function: Callable[..., T], args: Any) -> list[T]:
+    # Importing torch takes longer than most benchmarks, so ranks fork from a process that has.
+    multiprocessing.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo"])
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        job = processes < size, size, folder, function, args
+        start_processes(_rank, job, processes, start_method="forkserver")
+        return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(processes)]
+
+
+def _rank(
+    rank: int, fake: bool, size: int, folder: Path, function: Callable[..., Any], args: Any
+) -> None:
+    torch.set_num_threads(1)
+    if fake:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=size // 2, world_size=size)
+    else:
+        store = dist.FileStore(str(folder / "store"), size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    mesh = init_device_mesh("cpu", (size,))
+    (folder / str(rank)).write_bytes(pickle.dumps(function(mesh, *args)))
+    if not fake:
+        dist.barrier()  # A rank that left now could cut off a message to another.
+    dist.destroy_process_group()

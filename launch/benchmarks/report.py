@@ -1,0 +1,36 @@
+"""What a benchmark is told, and how it presents its figures."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+MIB = 2**20
+
+
+class Options(NamedTuple):
+    quick: bool
+    plot: Path | None
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ("µs", "ms", "s"))
+
+
+def amount(nbytes: float) -> str:
+    return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB"))
+
+
+def ratio(value: float, target: float) -> str:
+    """The ratio, and whether it is within its target."""
+    return f"{value:.2f}" if value <= target else f"**{value:.3f} (over {target:g})**"
+
+
+def _scaled(value: float, factor: int, units: Sequence[str]) -> str:
+    if value >= factor and len(units) > 1:
+        return _scaled(value / factor, factor, units[1:])
+    return f"{value:.{3 if value < 999 else 4}g} {units[0]}"

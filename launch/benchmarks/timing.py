@@ -1,0 +1,51 @@
+"""Times rival ways to do one thing, in turns, so that a busy spell falls on all of them."""
+
+import math
+import timeit
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+Key = TypeVar("Key")
+Mode = Callable[[], AbstractContextManager[Any]]
+_TURN_SECONDS = 0.4
+
+
+class Contender(NamedTuple):
+    call: Callable[[], Any]
+    mode: Mode = nullcontext  # entered outside the timing; by default, stock torch
+
+
+def best_times(
+    contenders: Mapping[Key, Contender], rounds: int, samples: int, calls: int = 1
+) -> dict[Key, float]:
+    """The least seconds per call, over turns of at most `samples` samples of `calls` calls."""
+    best = dict.fromkeys(contenders, math.inf)
+    order = list(contenders)
+    for _ in range(rounds):
+        for key in order:
+            call, mode = contenders[key]
+            with mode():
+                # The first sample only sizes the turn: switching modes may have emptied caches.
+                affordable = math.ceil(_TURN_SECONDS / _best_sample(call, 1, calls))
+                seconds = _best_sample(call, min(samples, affordable), calls)
+            best[key] = min(best[key], seconds / calls)
+        order.append(order.pop(0))
+    return best
+
+
+def _best_sample(call: Callable[[], Any], samples: int, calls: int) -> float:
+    """A sample lasts until the last rank ends, so every rank returns the same."""
+    together = dist.get_backend() != "fake"
+    times = []
+    for _ in range(samples):
+        if together:
+            dist.barrier()
+        times.append(timeit.timeit(call, number=calls))
+    slowest = torch.tensor(times, dtype=torch.float64)
+    if together:
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.min().item()
