@@ -1,5 +1,0 @@
-from .patching import Patches
-
-
-def install(patches: Patches) -> None:
-    pass
