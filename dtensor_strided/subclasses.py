@@ -29,13 +29,11 @@ def register_subclass(cls: type[torch.Tensor], *, ops: Iterable[str] = ALL) -> N
         ops: the view ops that it implements, from `ALL`. One without `permute` may name
             "transpose". A later call replaces them.
     """
-    from torch.distributed.tensor import DTensor
-
     if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
         raise TypeError(f"register_subclass takes a subclass of torch.Tensor, not {cls!r}")
     if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{cls.__name__} has no __torch_dispatch__, so it has as_strided already")
-    if issubclass(cls, DTensor):
+    if _is_dtensor(cls):
         raise TypeError("DTensor needs no registering: enable() serves it")
     names = frozenset([ops] if isinstance(ops, str) else ops)
     checked_ops(names - {"transpose"})
@@ -61,11 +59,11 @@ def _serve(cls: type) -> None:
 @untraced
 def _as_strided(cls: type, op: Op, types: Any, args: Any, kwargs: Any) -> torch.Tensor:
     _refuse_older_graph(cls)
-    source, size, stride, offset = (*args, None)[:4]
+    source, size, stride, *given = args
     own = layout_of(source)
-    offset = own.offset if offset is None else offset
+    offset = given[0] if given and given[0] is not None else own.offset
     target = checked_request(size, stride, offset, source.element_size())
-    base = source._base if type(source._base) is cls else None
+    base: Any = source._base if type(source._base) is cls else None
     if base is not None and _misreports(source, base):
         raise StridedError(
             f"this view of a {cls.__name__} reports {own}, which is not where it lies in its "
@@ -86,10 +84,12 @@ def _alias_from_base(
     """
     if type(base) not in _registered or type(traced) is not type(base):
         return stock(base, traced, requires_grad, *args, **kwargs)
-    guide = _guide(base, traced)
-    start, end = (getattr(tensor, guide) if guide else tensor for tensor in (base, traced))
-    alias = _lowered([(base, layout_of(start))], layout_of(end))
-    if alias.dtype != traced.dtype or not _hold_same_elements(alias, traced, base):
+    alias = None
+    # A DTensor inside a wrapper leaves the graph without its offset.
+    if not any(_is_dtensor(type(inner)) for inner in _leaves(base).values()):
+        start, end = _inner_layouts(base, traced) or (layout_of(base), layout_of(traced))
+        alias = _lowered([(base, start)], end)
+    if alias is None or alias.dtype != traced.dtype or not _hold_same_elements(alias, traced, base):
         raise StridedError(
             f"a compiled function cannot return this view of a {type(base).__name__}: its strides "
             "and offset do not say which elements it holds. Return a clone(), or take the view "
@@ -160,24 +160,36 @@ def _transposed(tensor: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
     return tensor
 
 
-def _inner_names(tensor: Any) -> list[str]:
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
-    return [name for name in names if isinstance(getattr(tensor, name), torch.Tensor)]
+def _is_dtensor(cls: type) -> bool:
+    from torch.distributed.tensor import DTensor  # importing the package must not import it
+
+    return issubclass(cls, DTensor)
 
 
-def _guide(*tensors: torch.Tensor) -> str | None:
-    """The name of an inner tensor with one element for each of the wrapper's, in all `tensors`."""
-    for name in _inner_names(tensors[0]):
-        if all(getattr(tensor, name).shape == tensor.shape for tensor in tensors):
-            return name
+def _leaves(wrapper: Any, prefix: str = "") -> dict[str, torch.Tensor]:
+    """The innermost tensors, by path. A DTensor is one, since its local tensor differs by rank."""
+    found: dict[str, torch.Tensor] = {}
+    for name in wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ():
+        if isinstance(inner := getattr(wrapper, name), torch.Tensor):
+            deeper = {} if _is_dtensor(type(inner)) else _leaves(inner, f"{prefix}{name}.")
+            found |= deeper or {prefix + name: inner}
+    return found
+
+
+def _inner_layouts(base: torch.Tensor, view: torch.Tensor) -> tuple[Layout, Layout] | None:
+    """Those of an inner tensor that has the wrapper's shape, in the base and in the view."""
+    viewed = _leaves(view)
+    for path, inner in _leaves(base).items():
+        if inner.shape == base.shape and path in viewed and viewed[path].shape == view.shape:
+            return layout_of(inner), layout_of(viewed[path])
     return None
 
 
 def _misreports(view: torch.Tensor, base: torch.Tensor) -> bool:
     """Whether the inner tensors belie the strides and offset of the wrapper."""
-    if guide := _guide(view, base):
-        return not layout_of(view).same_as(layout_of(getattr(view, guide)))
-    if not _inner_names(view):
+    if layouts := _inner_layouts(base, view):
+        return not layout_of(view).same_as(layouts[1])
+    if not _leaves(view):
         return False
     rebuilt = _lowered([(base, layout_of(base))], layout_of(view))
     return not _hold_same_elements(rebuilt, view, base)
@@ -185,9 +197,10 @@ def _misreports(view: torch.Tensor, base: torch.Tensor) -> bool:
 
 def _hold_same_elements(rebuilt: torch.Tensor, other: torch.Tensor, base: torch.Tensor) -> bool:
     """Only the inner tensors that are views of the base's can tell, so there must be one."""
+    others, bases = _leaves(other), _leaves(base)
     verdicts = [
-        layout_of(inner).same_as(layout_of(getattr(other, name)))
-        for name in _inner_names(other)
-        if _torch.is_alias_of(inner := getattr(rebuilt, name), getattr(base, name))
+        path in others and layout_of(inner).same_as(layout_of(others[path]))
+        for path, inner in _leaves(rebuilt).items()
+        if path in bases and _torch.is_alias_of(inner, bases[path])
     ]
     return rebuilt.numel() == 0 or (any(verdicts) and all(verdicts))

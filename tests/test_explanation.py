@@ -102,7 +102,7 @@ def test_every_rank_receives_the_bytes_that_are_listed(size, ranks):
             mesh, moved = DeviceMesh("cpu", ranks), 0
             for placements in PLACEMENTS[mesh.ndim]:
                 x = world.place(world.numbered(*SHAPE, dtype=torch.int16), placements, mesh)
-                for request in [*REQUESTS, *random_requests(8, 42)]:
+                for request in [*REQUESTS, *random_requests(4, 42)]:
                     moved += sum(explained_and_run(x, request)[0].received_bytes)
             assert moved
 

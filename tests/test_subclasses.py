@@ -20,19 +20,14 @@ class Boxed(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, inner):
-        return cls._make_wrapper_subclass(
-            cls, inner.shape, **cls.geometry(inner), dtype=inner.dtype, device=inner.device
-        )
+        geometry = inner.shape, inner.stride(), inner.storage_offset()
+        return cls._make_wrapper_subclass(cls, *geometry, dtype=inner.dtype, device=inner.device)
 
     def __init__(self, inner):
         self.inner = inner
 
     def __repr__(self):
         return f"{type(self).__name__}({self.inner})"
-
-    @staticmethod
-    def geometry(inner):
-        return {"strides": inner.stride(), "storage_offset": inner.storage_offset()}
 
     def __tensor_flatten__(self):
         return ["inner"], None
@@ -283,12 +278,17 @@ def test_an_output_whose_contents_are_copied_is_refused(enabled):
 
 
 @on_ranks(2)
-def test_a_compiled_function_returns_views_of_a_subclass_around_a_dtensor(world, registered):
+def test_a_subclass_around_a_dtensor_has_as_strided_but_no_compiled_views(world, registered):
     plain = world.numbered(8, 6)
-    x = world.place(plain, [Shard(1)])
-    for start in (0, 3):
-        view = compiled(lambda x: x[2:5])(Boxed(x[start:]))
-        assert_same(view.inner, plain[start:][2:5])
+    x = Boxed(world.place(plain, [Shard(1)]))
+    assert_same(x[3:].as_strided((3, 6), (6, 1), 12).inner, plain[2:5])
+    with pytest.raises(ds.StridedError, match="do not say which elements it holds"):
+        compiled(lambda x: x[2:5])(x)
+
+
+def test_a_compiled_output_is_located_through_nested_wrappers(quantised):
+    view = compiled(lambda x: x[2:5])(Boxed(quantised))
+    assert torch.equal(view.inner.dequantize(), quantised.dequantize()[2:5])
 
 
 def holding(world, plain, placement, wrap=Boxed):
