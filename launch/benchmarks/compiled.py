@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def measure(mesh: DeviceMesh, quick: bool) -> list[list[str]]:
         x = DTensor.from_local(torch.rand(width // 2, width), mesh, [Shard(0)])
         weight = DTensor.from_local(torch.rand(width, width), mesh, [Replicate()])
         # Code of its own, or each call would first try the guards of the other contenders.
-        own = type(layer)(layer.__code__.replace(), layer.__globals__)
+        own = FunctionType(layer.__code__.replace(), layer.__globals__)
         backend = "aot_eager" if quick else "inductor"
         compiled = torch.compile(own, backend=backend, fullgraph=True, dynamic=False)
         return partial(compiled, x, weight)

@@ -59,7 +59,7 @@ class Cost(NamedTuple):
 
 def run(options: Options) -> str:
     sizes = PLOTTED[:2] if options.quick else PLOTTED
-    ranks = on_ranks(RANKS, measure, sizes, 1 if options.quick else 4)
+    ranks = on_ranks(RANKS, measure, sizes, *((1, 1) if options.quick else (4, 30)))
     worst = {key: Cost(*map(max, *(rank[key] for rank in ranks))) for key in ranks[0]}
     if options.plot:
         draw({key: (cost.received, cost.seconds) for key, cost in worst.items()}, options.plot)
@@ -85,19 +85,21 @@ def run(options: Options) -> str:
     return table([*header, "Beyond result + sent"], rows)
 
 
-def measure(mesh: DeviceMesh, sizes: list[int], rounds: int) -> dict[tuple[str, int, str], Cost]:
+def measure(mesh: DeviceMesh, sizes: list[int], *timing: int) -> dict[tuple[str, int, str], Cost]:
     costs = {}
     for name, case in CASES.items():
         for size in sizes:
             x = sharded_matrix(mesh, size // ROW_BYTES)
             ways = ways_to_view(x, case)
             check_agreement(ways)
-            times = best_times(ways, rounds, samples=30)
-            result = len(case.wanted(len(x))[mesh.get_local_rank()]) * ROW_BYTES
+            times = best_times(ways, *timing)
+            covered = len(case.wanted(len(x))[mesh.get_local_rank()]) * ROW_BYTES
             for way, (call, mode) in ways.items():
                 with mode():
                     with Traffic() as traffic:
-                        call()
+                        view = call()
+                    # Torch may shard a slice by column, and then a rank has less than whole rows.
+                    result = min(covered, local_piece(view).nbytes)
                     peak = peak_bytes(call)
                 costs[name, size, way] = Cost(
                     times[way], traffic.received, peak, peak - result - traffic.sent
@@ -120,8 +122,8 @@ def ways_to_view(x: DTensor, case: Case) -> dict[str, Contender]:
         return arrived(x.full_tensor()).as_strided(shape, stride, offset)
 
     def directly() -> torch.Tensor:
-        view: Any = case.view(x)
-        arrived(view.to_local())
+        view = case.view(x)
+        arrived(local_piece(view))
         return view
 
     ways = {
@@ -130,6 +132,10 @@ def ways_to_view(x: DTensor, case: Case) -> dict[str, Contender]:
         GATHERED: Contender(gathered),
     }
     return ways | {STOCK: Contender(directly)} if case.on_stock else ways
+
+
+def local_piece(view: torch.Tensor) -> torch.Tensor:
+    return view.to_local() if isinstance(view, DTensor) else view
 
 
 def arrived(tensor: Any) -> torch.Tensor:
