@@ -1,10 +1,11 @@
 """Makes `torch.compile` agree with eager on DTensor views."""
 
 from ..patching import Patches
-from . import collectives, graphs, twins
+from . import collectives, graphs, guards, twins
 
 
 def install(patches: Patches) -> None:
     twins.install(patches)
+    guards.install(patches)
     graphs.install(patches)
     collectives.install(patches)

@@ -1,18 +1,15 @@
-"""What surrounds each compiled graph that has DTensors: its guards, and its links to ties.
+"""What surrounds each compiled graph that has DTensors: its epilogue, and its links to ties.
 
 A graph runs on local tensors, so DTensor never sees what it reads or writes.
 """
 
-import hashlib
 from collections.abc import Callable, Sequence
-from functools import cache
-from pathlib import Path
+from itertools import combinations
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from .. import _torch, settings, specs
 from ..errors import StridedError
@@ -21,7 +18,7 @@ from ..roots import root_of
 from ..ties.rules import count_writes
 from ..ties.tensor import TiedDTensor, settle_autograd, tie_of, write_to
 from ..ties.tie import commit, live, prepare, refresh, write_count
-from . import faults
+from . import faults, guards
 from .hoisting import Epilogue, hoist_views, storage_of, value_of
 
 Compiled = Callable[..., Any]
@@ -29,19 +26,6 @@ Compiled = Callable[..., Any]
 
 def install(patches: Patches) -> None:
     patches.wrap("call_user_compiler", _compile)
-    # A graph compiled without the package has its faults built in, and must not be reused.
-    patches.wrap("extract_spec_guard", _stamped)
-    patches.set(*_torch.owner("check_spec_guard"), _matches_if_stamped)
-
-
-def _stamped(stock: Any, *args: Any) -> Any:
-    spec = stock(*args)
-    vars(spec)["_strided"] = True
-    return spec
-
-
-def _matches_if_stamped(spec: Any, expected: Any) -> bool:
-    return "_strided" in expected.__dict__ and spec._check_equals(expected, skip_shapes=True)
 
 
 def _compile(stock: Any, output_graph: Any, module: GraphModule, examples: list[Any]) -> Compiled:
@@ -54,58 +38,20 @@ def _compile(stock: Any, output_graph: Any, module: GraphModule, examples: list[
     written = [at for at, node in dtensors.items() if write_count(value_of(node).untyped_storage())]
     tied = [at for at in dtensors if isinstance(examples[at], TiedDTensor)]
 
-    sources = _torch.sources
-    holder = sources.AttrSource(output_graph.root_tx.import_source(settings.__name__), "state")
-    _guard_equal(sources.AttrSource(holder, "token"))
-    offsets = _guard_offsets(list(dtensors.values()), nodes)
+    guards.guard_settings(output_graph)
     epilogue = hoist_views(module)
     _check_remaining_aliases(module)
 
     with Patches() as patches:
-        tag = _cache_tag(offsets, has_dtensors)
+        tag = guards.cache_tag(output_graph, has_dtensors)
         patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
         faults.mend_scatters(patches)
         if settings.settings().plain_tensors:
             faults.mend_plain_as_strided(patches)
         compiled = stock(output_graph, module, examples)
-    return _linked(compiled, tied, written, epilogue) if tied or written or epilogue else compiled
-
-
-def _cache_tag(offsets: list[int], has_dtensors: bool) -> str:
-    """What shapes a graph and is missing from torch's cache key. Ranks may share one cache."""
-    by_rank = has_dtensors and not _torch.distributed_config.compile_on_one_rank
-    rank = dist.get_rank() if by_rank and dist.is_initialized() else None
-    own = _source_digest(), settings.state.token, offsets, rank
-    return f"{torch.compiler.config.cache_key_tag} dtensor_strided {own}"
-
-
-@cache
-def _source_digest() -> str:
-    package = Path(settings.__file__).parent
-    files = sorted([*package.glob("*.py"), *package.glob("*/*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _guard_equal(source: Any) -> None:
-    _torch.install_guard(source.make_guard(_torch.GuardBuilder.EQUALS_MATCH))
-
-
-def _guard_offsets(inputs: list[Node], nodes: list[Node]) -> list[int]:
-    """One graph serves an input at any offset, unless it names addresses."""
-    if not any(word in str(node.target) for node in nodes for word in _NAMES_ADDRESSES):
-        return []
-    offsets = []
-    for node in inputs:
-        if type(offset := value_of(node).storage_offset()) is int:  # symbols are guarded by use
-            source, sources = node.meta["grapharg"].source, _torch.sources
-            _guard_equal(
-                sources.TensorPropertySource(source, sources.TensorProperty.STORAGE_OFFSET)
-            )
-            offsets.append(offset)
-    return offsets
-
-
-_NAMES_ADDRESSES = ("as_strided", "storage_offset")
+    if not (tied or written or epilogue):
+        return compiled
+    return _linked(compiled, list(dtensors), tied, written, epilogue)
 
 
 def _check_remaining_aliases(module: GraphModule) -> None:
@@ -127,32 +73,47 @@ def _check_remaining_aliases(module: GraphModule) -> None:
 
 
 def _linked(
-    compiled: Compiled, tied: list[int], written: list[int], epilogue: Epilogue | None
+    compiled: Compiled,
+    dtensors: list[int],
+    tied: list[int],
+    written: list[int],
+    epilogue: Epilogue | None,
 ) -> Compiled:
     @untraced
     def run(*args: Any) -> Any:
+        if written:
+            _check_written_aliases(args, dtensors, written)
         outputs = _run_with_ties(compiled, args, tied, written) if live else compiled(*args)
         return epilogue(args, outputs) if epilogue else outputs
 
     return run
 
 
+def _check_written_aliases(args: Sequence[Any], dtensors: list[int], written: list[int]) -> None:
+    """A graph takes its inputs for separate tensors, and no guard says that they still are."""
+    aliases: dict[int, list[int]] = {}
+    for at in dtensors:
+        aliases.setdefault(args[at].untyped_storage()._cdata, []).append(at)
+    for group in aliases.values():
+        for first, second in combinations(group, 2):
+            pair = [args[first], args[second]]
+            if (first in written or second in written) and _may_share_elements(pair):
+                raise StridedError(
+                    "a compiled function cannot write to one of its inputs when another is a view "
+                    "of the same base. Take the view inside the function."
+                )
+
+
+def _may_share_elements(pair: list[DTensor]) -> bool:
+    if pair[0].dtype != pair[1].dtype:
+        return True
+    return bool(_torch.overlapping_tensors(pair, symbolic=False))
+
+
 def _run_with_ties(
     compiled: Compiled, args: Sequence[Any], tied: list[int], written: list[int]
 ) -> Any:
     views, targets = [args[at] for at in tied], [args[at] for at in written]
-    for target in targets:
-        for other in args:
-            aliased = (
-                other is not target
-                and isinstance(other, DTensor)
-                and _torch.is_alias_of(target, other)
-            )
-            if aliased and (tie_of(target) or tie_of(other)):
-                raise StridedError(
-                    "a compiled function cannot write to one of its inputs when another is a view "
-                    "of the same base that crosses ranks. Take the view inside the function."
-                )
     writes = [(tie, write_to(target)) for target in targets if (tie := tie_of(target))]
     for tie, write in writes:
         prepare(tie, write)

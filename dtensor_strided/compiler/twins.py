@@ -1,6 +1,7 @@
 """Carries global offsets onto the stand-ins that compile makes for DTensors, and back."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from .. import _torch
 from ..patching import Patches
 from ..roots import offset_of, root_of, wrap
 from ..ties.tensor import TiedDTensor
+
+_unseen_storages = itertools.count(-1, -1)
 
 
 class _Context(tuple[Any, ...]):
@@ -31,9 +34,15 @@ def _flatten(stock: Any, tensor: DTensor) -> tuple[list[str], tuple[Any, ...]]:
     offset = offset_of(tensor)
     if type(offset) is int and offset == 0:
         return names, entries
+    # A stand-in that was flattened and rebuilt has lost its root, and knows only where that starts.
+    start = vars(tensor).get("_strided_start", root_of(tensor).offset)
+    return names, _context(entries, offset, offset - start)
+
+
+def _context(entries: Any, offset: int, offset_in_root: int) -> _Context:
     context = _Context(entries)
-    context.offset, context.offset_in_root = offset, offset - root_of(tensor).offset
-    return names, context
+    context.offset, context.offset_in_root = offset, offset_in_root
+    return context
 
 
 def _unflatten(stock: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> DTensor:
@@ -41,10 +50,14 @@ def _unflatten(stock: Any, inner: dict[str, Any], context: Any, size: Any, strid
     if not isinstance(context, _Context):
         return tensor
     # A graph serves inputs at any offset, so its outputs can only say how far in they start.
-    offset = context.offset if _is_traced(tensor._local_tensor) else context.offset_in_root
-    if not (_is_traced(tensor._local_tensor) or type(offset) is int):
+    traced = _is_traced(tensor._local_tensor)
+    offset = context.offset if traced else context.offset_in_root
+    if not (traced or type(offset) is int):
         return tensor
-    return wrap(tensor._local_tensor, tensor._spec, offset).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+    shifted = wrap(tensor._local_tensor, tensor._spec, offset)
+    if traced:
+        vars(shifted)["_strided_start"] = offset - context.offset_in_root
+    return shifted.requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
 
 
 def _describe(stock: Any, describer: Any, tensor: torch.Tensor, **options: Any) -> Any:
@@ -55,11 +68,15 @@ def _describe(stock: Any, describer: Any, tensor: torch.Tensor, **options: Any) 
     description = stock(describer, tensor, **options)
     if not isinstance(tensor, DTensor) or not description.is_traceable_wrapper_subclass:
         return description
+    offset = description.storage_offset
+    shifted = isinstance(description.ctx, _Context)
     return dataclasses.replace(
         description,
         is_view=False,
         base=None,
-        ctx=tuple(description.ctx),
+        ctx=_context(description.ctx, offset, 0) if shifted else tuple(description.ctx),
+        # Torch cannot point a wrapper at a storage that it has seen. `graphs` checks for aliases.
+        storage=dataclasses.replace(description.storage, id=next(_unseen_storages)),
         type=DTensor if description.type is TiedDTensor else description.type,
     )
 

@@ -1,5 +1,6 @@
 """Plans an ordinary view op from its source's spec: result specs, and a local op if one does."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -68,12 +69,21 @@ def own_placements(root: Sharded, target: Layout, source: Placements) -> Placeme
 
 
 def plan_symbolically(op: Op, spec: Spec, args: Sequence[Any]) -> ViewPlan | None:
+    if op is aten.slice.Tensor and _is_whole_slice(*args):
+        # Indexing skips this slice for fixed sizes. For symbolic ones torch would gather the dim.
+        return ViewPlan((Result(spec, 0),), (aten.alias.default, ()))
     layouts = _layouts(op, specs.layout_in(spec), args)
     results, call = _usual_results(op, spec, args, layouts, traced=True)
     if results is None or call is None:
         return None
     pairs = zip(results, layouts, strict=True)
     return ViewPlan(tuple(Result(result, layout.offset) for result, layout in pairs), call)
+
+
+def _is_whole_slice(dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> bool:
+    if specs.is_symbolic(start, end, step):
+        return False
+    return not start and end in (None, sys.maxsize) and step == 1
 
 
 @lru_cache(maxsize=4096)

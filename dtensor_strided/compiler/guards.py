@@ -1,0 +1,92 @@
+"""When a graph that was compiled for DTensors may be used again, from memory or from disk."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule
+
+from .. import _torch, settings
+from ..patching import Patches
+
+_NAMES_ADDRESSES = ("as_strided", "storage_offset")
+
+
+def install(patches: Patches) -> None:
+    patches.wrap("compile_subgraph", _guard_geometry)
+    # A graph compiled without the package has its faults built in, and must not be reused.
+    patches.wrap("extract_spec_guard", _stamped)
+    patches.set(*_torch.owner("check_spec_guard"), _matches_if_stamped)
+
+
+def guard_settings(output_graph: Any) -> None:
+    sources = _torch.sources
+    holder = sources.AttrSource(output_graph.root_tx.import_source(settings.__name__), "state")
+    _guard_equal(sources.AttrSource(holder, "token"))
+
+
+def cache_tag(output_graph: Any, has_dtensors: bool) -> str:
+    """What shapes a graph and is missing from torch's cache key. Ranks may share one cache."""
+    by_rank = has_dtensors and not _torch.distributed_config.compile_on_one_rank
+    rank = dist.get_rank() if by_rank and dist.is_initialized() else None
+    addressed = getattr(output_graph, "_strided_names_addresses", True)
+    offsets = [twin.storage_offset() for _, twin in _inputs(output_graph) if addressed]
+    own = _source_digest(), settings.state.token, offsets, rank
+    return f"{torch.compiler.config.cache_key_tag} dtensor_strided {own}"
+
+
+def _stamped(stock: Any, *args: Any) -> Any:
+    spec = stock(*args)
+    vars(spec)["_strided"] = True
+    return spec
+
+
+def _matches_if_stamped(spec: Any, expected: Any) -> bool:
+    return "_strided" in expected.__dict__ and spec._check_equals(expected, skip_shapes=True)
+
+
+def _guard_geometry(stock: Any, output_graph: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch guards only the local tensor, which on one rank can be the same for two global sizes.
+
+    One graph serves an input at any offset, unless it names addresses.
+    """
+    # Asked first, since a call whose result was folded into a constant is about to be removed.
+    addressed = output_graph._strided_names_addresses = _names_addresses(output_graph)
+    result = stock(output_graph, *args, **kwargs)
+    kinds = _torch.sources.TensorProperty
+    for source, twin in _inputs(output_graph):
+        properties: list[tuple[Any, Any, Any]] = [
+            *((kinds.SIZE, dim, n) for dim, n in enumerate(twin.shape)),
+            *((kinds.STRIDE, dim, n) for dim, n in enumerate(twin.stride())),
+            *([(kinds.STORAGE_OFFSET, None, twin.storage_offset())] if addressed else []),
+        ]
+        for kind, dim, value in properties:
+            if type(value) is int or value.node.expr.is_number:  # symbols are guarded by use
+                _guard_equal(_torch.sources.TensorPropertySource(source, kind, dim))
+    return result
+
+
+def _inputs(output_graph: Any) -> list[tuple[Any, DTensor]]:
+    tracked = output_graph.tracked_fakes
+    return [(item.source, item.fake) for item in tracked if isinstance(item.fake, DTensor)]
+
+
+def _names_addresses(output_graph: Any) -> bool:
+    inner = [m.graph for m in output_graph.nn_modules.values() if isinstance(m, GraphModule)]
+    targets = (str(node.target) for graph in (output_graph.graph, *inner) for node in graph.nodes)
+    return any(word in target for target in targets for word in _NAMES_ADDRESSES)
+
+
+def _guard_equal(source: Any) -> None:
+    _torch.install_guard(source.make_guard(_torch.GuardBuilder.EQUALS_MATCH))
+
+
+@cache
+def _source_digest() -> str:
+    package = Path(settings.__file__).parent
+    files = sorted([*package.glob("*.py"), *package.glob("*/*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
