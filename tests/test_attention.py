@@ -205,6 +205,18 @@ def test_an_exchanged_view_is_brought_up_to_date(world):
 
 
 @on_ranks(2)
+def test_a_rank_with_no_queries_refreshes_views_in_the_same_order(world):
+    (q, k, _), mask = operands(world, batch=1, kv_heads=6), windows(world, batch=1)
+    bias = torch.randn(5, LENGTH, device=world.device)
+    keys, biases = world.place(k, [H]), world.place(bias, [B])
+    key, captured = keys[:, 2:], biases[1:]
+    keys.mul_(2)
+    biases.mul_(2)
+    out = through_op(world.place(q, [B]), key, key, captured, mask)[0]
+    assert_close(out, through_op(q, 2 * k[:, 2:], 2 * k[:, 2:], 2 * bias[1:], mask)[0])
+
+
+@on_ranks(2)
 def test_a_sharded_sequence_is_refused(world):
     inputs = placed(world, operands(world), [Shard(2)], [Shard(2)])
     message = r"query is Shard\(dim=2\), on its sequence dim.*context parallel"
