@@ -103,7 +103,7 @@ def _all_to_all(
     dtype, width = data.dtype, 1
     if dtype not in _NATIVE:
         # The added dim of bytes leaves the split sizes as they are.
-        data, width = data.view(-1, 1).view(torch.uint8), dtype.itemsize
+        data, width = data.unsqueeze(-1).view(torch.uint8), dtype.itemsize
     if not any(sent) and any(received) and dist.get_backend(group) == "fake":
         # That backend makes up what is received from what is sent, and refuses to from nothing.
         data, sent = data.new_zeros((1, *data.shape[1:])), [1, *sent[1:]]
