@@ -1,7 +1,4 @@
-"""What surrounds each compiled graph that has DTensors: its epilogue, and its links to ties.
-
-A graph runs on local tensors, so DTensor never sees what it reads or writes.
-"""
+"""What surrounds each compiled graph that has DTensors: its checks, and its epilogue."""
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -15,11 +12,11 @@ from .. import _torch, settings, specs
 from ..errors import StridedError
 from ..patching import Patches, untraced
 from ..roots import root_of
-from ..ties.rules import count_writes
-from ..ties.tensor import TiedDTensor, settle_autograd, tie_of, write_to
-from ..ties.tie import commit, live, prepare, refresh, write_count
+from ..ties.tensor import TiedDTensor, tie_of
+from ..ties.tie import live, write_count
 from . import faults, guards
 from .hoisting import Epilogue, hoist_views, storage_of, value_of
+from .tied_inputs import run_with_ties
 
 Compiled = Callable[..., Any]
 
@@ -40,7 +37,7 @@ def _compile(stock: Any, output_graph: Any, module: GraphModule, examples: list[
 
     guards.guard_settings(output_graph)
     epilogue = hoist_views(module)
-    _check_remaining_aliases(module)
+    _check_remaining_aliases(module, [storage_of(inputs[at]) for at in tied])
 
     with Patches() as patches:
         tag = guards.cache_tag(output_graph, has_dtensors)
@@ -54,7 +51,7 @@ def _compile(stock: Any, output_graph: Any, module: GraphModule, examples: list[
     return _linked(compiled, list(dtensors), tied, written, epilogue)
 
 
-def _check_remaining_aliases(module: GraphModule) -> None:
+def _check_remaining_aliases(module: GraphModule, tied: list[int | None]) -> None:
     """Views made inside a subgraph, or reshaped in place, stay outputs of the graph."""
     inputs = [storage_of(node) for node in module.graph.find_nodes(op="placeholder")]
     outputs = [node for node in module.graph.output_node().all_input_nodes if storage_of(node)]
@@ -64,9 +61,10 @@ def _check_remaining_aliases(module: GraphModule) -> None:
         if storage_of(node) in inputs or len(siblings) > 1:
             specs.concrete(view.storage_offset() - root_of(view).offset)
         tie = tie_of(view)
-        if tie and tie.needs_other_ranks and len(siblings) > 1 and storage_of(node) not in inputs:
+        crosses = tie and tie.needs_other_ranks and storage_of(node) not in inputs
+        if (crosses and len(siblings) > 1) or storage_of(node) in tied:
             raise StridedError(
-                "a compiled graph cannot return both a tensor and a view of it that crosses ranks, "
+                "a compiled graph cannot keep a returned view that crosses ranks tied to its base, "
                 "if the view is made inside a higher-order op or reshaped in place. Return a "
                 "clone() of the view, or take the view outside."
             )
@@ -83,7 +81,7 @@ def _linked(
     def run(*args: Any) -> Any:
         if written:
             _check_written_aliases(args, dtensors, written)
-        outputs = _run_with_ties(compiled, args, tied, written) if live else compiled(*args)
+        outputs = run_with_ties(compiled, args, tied, written) if live or tied else compiled(*args)
         return epilogue(args, outputs) if epilogue else outputs
 
     return run
@@ -108,21 +106,3 @@ def _may_share_elements(pair: list[DTensor]) -> bool:
     if pair[0].dtype != pair[1].dtype:
         return True
     return bool(_torch.overlapping_tensors(pair, symbolic=False))
-
-
-def _run_with_ties(
-    compiled: Compiled, args: Sequence[Any], tied: list[int], written: list[int]
-) -> Any:
-    views, targets = [args[at] for at in tied], [args[at] for at in written]
-    writes = [(tie, write_to(target)) for target in targets if (tie := tie_of(target))]
-    for tie, write in writes:
-        prepare(tie, write)
-    refresh(tie for view in views if (tie := tie_of(view)))
-    settle_autograd(views)
-    try:
-        outputs = compiled(*args)
-        for tie, write in writes:
-            commit(tie, write)
-    finally:
-        count_writes(target for target in targets if not tie_of(target))
-    return outputs

@@ -18,6 +18,7 @@ _NAMES_ADDRESSES = ("as_strided", "storage_offset")
 
 def install(patches: Patches) -> None:
     patches.wrap("compile_subgraph", _guard_geometry)
+    patches.wrap("trace_tensor_method", _fold_offset)
     # A graph compiled without the package has its faults built in, and must not be reused.
     patches.wrap("extract_spec_guard", _stamped)
     patches.set(*_torch.owner("check_spec_guard"), _matches_if_stamped)
@@ -49,12 +50,22 @@ def _matches_if_stamped(spec: Any, expected: Any) -> bool:
     return "_strided" in expected.__dict__ and spec._check_equals(expected, skip_shapes=True)
 
 
+def _fold_offset(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo refuses a `storage_offset()` that is a plain int, and an input's always is."""
+    if name == "storage_offset":
+        twin = variable.as_proxy().node.meta.get("example_value")
+        if isinstance(twin, DTensor) and type(offset := twin.storage_offset()) is int:
+            tx.output._strided_names_addresses = True
+            return _torch.ConstantVariable.create(offset)
+    return stock(variable, tx, name, *args, **kwargs)
+
+
 def _guard_geometry(stock: Any, output_graph: Any, *args: Any, **kwargs: Any) -> Any:
     """Torch guards only the local tensor, which on one rank can be the same for two global sizes.
 
     One graph serves an input at any offset, unless it names addresses.
     """
-    # Asked first, since a call whose result was folded into a constant is about to be removed.
+    # Asked first, since unused calls are about to be removed.
     addressed = output_graph._strided_names_addresses = _names_addresses(output_graph)
     result = stock(output_graph, *args, **kwargs)
     kinds = _torch.sources.TensorProperty
@@ -76,6 +87,8 @@ def _inputs(output_graph: Any) -> list[tuple[Any, DTensor]]:
 
 
 def _names_addresses(output_graph: Any) -> bool:
+    if getattr(output_graph, "_strided_names_addresses", False):
+        return True
     inner = [m.graph for m in output_graph.nn_modules.values() if isinstance(m, GraphModule)]
     targets = (str(node.target) for graph in (output_graph.graph, *inner) for node in graph.nodes)
     return any(word in target for target in targets for word in _NAMES_ADDRESSES)

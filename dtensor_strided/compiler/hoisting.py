@@ -46,7 +46,8 @@ def hoist_views(module: GraphModule) -> Epilogue | None:
             node = node.args[0]
         return node
 
-    if not any(original(result) in views for result in results if isinstance(result, Node)):
+    returned = [original(result) for result in results if storage_of(result)]
+    if not any(node in views or node.op == "placeholder" for node in returned):
         return None
 
     after, grad_modes = Graph(), _grad_modes(graph)

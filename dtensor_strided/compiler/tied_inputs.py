@@ -1,0 +1,60 @@
+"""Hands a compiled graph ordinary DTensors in place of tied views, and passes its writes on.
+
+A graph runs on local tensors, so DTensor never sees what it reads or writes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ..patching import Patches
+from ..roots import offset_of, stored_local, wrap
+from ..ties.rules import count_writes
+from ..ties.tensor import TiedDTensor, tie_of, write_to
+from ..ties.tie import prepare, refresh
+
+
+def install(patches: Patches) -> None:
+    patches.wrap((TiedDTensor, "__coerce_same_metadata_as_tangent__"), _coerce_gradient)
+
+
+def run_with_ties(
+    compiled: Callable[..., Any], args: Sequence[Any], tied: list[int], written: list[int]
+) -> Any:
+    for at in written:
+        if tie := tie_of(args[at]):
+            prepare(tie, write_to(args[at]))
+    refresh(tie for at in tied if (tie := tie_of(args[at])))
+    inputs = list(args)
+    for at in tied:
+        with torch.inference_mode(args[at].is_inference()), torch.enable_grad():
+            inputs[at] = _Untie.apply(args[at], at in written)
+    histories = {at: inputs[at].grad_fn for at in tied if at in written}
+    try:
+        outputs = compiled(*inputs)
+    finally:
+        count_writes(args[at] for at in written if at not in histories)
+    for at, history in histories.items():
+        with torch.set_grad_enabled(inputs[at].grad_fn is not history):
+            args[at].copy_(inputs[at])
+    return outputs
+
+
+class _Untie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, view: DTensor, copy: bool) -> DTensor:
+        local = stored_local(view)
+        if copy:
+            local = local.new_empty_strided(local.shape, local.stride()).copy_(local)
+        return wrap(local, view._spec, offset_of(view))
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
+        return grad, None
+
+
+def _coerce_gradient(stock: Any, grad: TiedDTensor, context: Any, expected_type: Any = None) -> Any:
+    """The gradient of a `cat`, for one, is a view that may cross ranks."""
+    return stock(grad._untied(), context, None if expected_type is DTensor else expected_type)
