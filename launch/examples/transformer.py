@@ -48,7 +48,7 @@ class Block(nn.Module):
             for part in self.qkv(x).chunk(3, dim=-1)
         )
         scores = query @ key.mT * query.size(-1) ** -0.5
-        future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+        future = scores.new_ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
         attended = scores.masked_fill(future, -torch.inf).softmax(-1) @ value
         return self.out(attended.permute(1, 2, 0, 3).flatten(2))
 
