@@ -66,7 +66,7 @@ def _merge_unless_pinned(stock: Any, graph: Graph, *args: Any, **kwargs: Any) ->
 
 
 def _reorder_if_safe(stock: Any, backward: GraphModule) -> GraphModule:
-    """It keeps the order from the first use of a gradient on, and delays or drops what is before."""
+    """It keeps the order from the first use of a gradient on, and delays or drops the rest."""
     for node in backward.graph.nodes:
         if any(_torch.is_tangent(source) for source in node.all_input_nodes):
             break

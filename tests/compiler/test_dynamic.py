@@ -1,0 +1,80 @@
+"""Symbolic sizes."""
+
+import pytest
+import torch
+from torch.distributed.tensor import Shard
+
+from tests.harness import assert_same, on_ranks
+
+from .common import both_modes, check, compiled, counted
+
+
+def local_views(x):
+    rows, columns = x.shape
+    h = x * 2
+    h[:, 1:3].mul_(3)
+    return (
+        x[:, 2:],
+        h,
+        h.t(),
+        x[:, 1] + 1,
+        x.view(-1) + 1,
+        x.unsqueeze(0).expand(3, rows, columns) + 1,
+        x.unfold(1, 2, 2) + 1,
+        x.as_strided((rows, 2), (columns, 2), 1) + 1,
+        x.as_strided((rows,), (columns,), 3),
+    )
+
+
+@on_ranks(2)
+@both_modes
+def test_local_views_compile_once(world, backend, grad):
+    function, counter = counted(local_views, backend, dynamic=True)
+    for rows in (8, 12, 20):
+        check(
+            world, function, local_views, world.numbered(rows, 7).requires_grad_(grad), [Shard(0)]
+        )
+    assert counter.frame_count == 1
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("take", "dim"),
+    [(lambda x: x[2:], 1), (lambda x: x.view(-1), 0), (lambda x: x[2:], 0), (lambda x: x[:, 1], 0)],
+    ids=["rows", "flat", "exchanged", "column"],
+)
+def test_a_view_as_a_dynamic_input_compiles_once(world, take, dim):
+    function, counter = counted(lambda view: view * 2, dynamic=True)
+    for rows in (8, 12, 20):
+        plain = world.numbered(rows, 14)
+        assert_same(function(take(world.place(plain, [Shard(dim)]))), take(plain) * 2)
+    assert counter.frame_count == 1
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_exchanges_are_planned_for_each_size(world, dynamic):
+    def program(x):
+        h = x + 1
+        h[1:-1].mul_(2)
+        return h, h[2:], x.unfold(0, 2, 1) * 2
+
+    function = compiled(program, dynamic=dynamic)
+    for rows in (8, 12, 9):
+        check(world, function, program, world.numbered(rows, 4).requires_grad_(), [Shard(0)])
+
+
+@on_ranks(2)
+def test_a_slice_that_depends_on_data(world):
+    def program(x, end):
+        n = end.item()
+        torch._check(n >= 0)
+        torch._check(n <= x.shape[1])
+        return x[:, :n] * 2, x[:, :n]
+
+    plain = world.numbered(4, 6)
+    x, (function, counter) = world.place(plain, [Shard(0)]), counted(program)
+    for end in map(torch.tensor, (2, 5)):
+        for got, want in zip(function(x, end), program(plain, end), strict=True):
+            assert_same(got, want)
+    assert counter.frame_count == 1

@@ -1,0 +1,109 @@
+"""Two faults of torch's compiler: mended for DTensor always, and for plain tensors on request."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.distributed.tensor import Replicate, Shard
+
+import dtensor_strided as ds
+from tests.harness import on_ranks
+
+from .common import backends, check, compiled
+
+
+def write_beside_the_diagonal(a):
+    h = a * 2
+    h.diagonal().as_strided((2,), (1,), 0).add_(1)
+    h[1].detach().as_strided((2,), (2,)).add_(5)
+    return h, a.diagonal().as_strided((2,), (1,), 0) * 3
+
+
+def write_to_the_input(a):
+    a.diagonal().as_strided((2,), (1,), 0).add_(1)
+    return (a + 0,)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_as_strided_replaces_a_dtensors_geometry(world, dynamic, dim):
+    for program, grad in ((write_beside_the_diagonal, True), (write_to_the_input, False)):
+        plain = world.numbered(2, 4).requires_grad_(grad)
+        check(world, compiled(program, dynamic=dynamic), program, plain, [Shard(dim)])
+
+
+@backends
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_as_strided_replaces_a_plain_tensors_geometry(backend, dynamic):
+    def program(a, b):
+        return *write_beside_the_diagonal(a), *write_to_the_input(b)
+
+    def run(function):
+        a, b = torch.arange(8.0).view(2, 4).clone().requires_grad_(), torch.zeros(2, 4)
+        outputs = function(a, b)
+        sum(output.square().sum() for output in outputs).backward()
+        return outputs, a.grad, b
+
+    with ds.enable(plain_tensors=True):
+        got = run(compiled(program, backend, dynamic=dynamic))
+    torch.testing.assert_close(got, run(program), rtol=0, atol=0)
+    assert got[2].tolist() == [[1, 1, 0, 0], [0, 0, 0, 0]]
+
+
+def test_plain_tensors_are_left_alone_by_default():
+    with ds.enable(), pytest.raises(RuntimeError, match="mutation on a view chain"):
+        compiled(write_to_the_input)(torch.zeros(2, 4))
+
+
+def test_a_write_outside_an_input_view_is_refused_and_not_lost():
+    program = lambda v: v[1:].as_strided((2,), (1,), 0).add_(1)
+    with ds.enable(plain_tensors=True), pytest.raises(RuntimeError, match="mutation on a view"):
+        compiled(program)(torch.zeros(8)[4:])
+
+
+def scatters(b, s):
+    def expanded(factor):
+        return (b * factor).expand(4, 4)
+
+    return (
+        expanded(2).diagonal_scatter(s) + 1,
+        expanded(3).select_scatter(s, 0, 1) + 1,
+        expanded(4).slice_scatter(s[None], 0, 2, 3) + 1,
+        (b @ b.t() @ b).expand(4, 4).select_scatter(s, 0, 1),
+        (b @ b.t() @ (b + 1)).expand(4, 4).slice_scatter(s[None], 0, 2, 3),
+        expanded(5).as_strided_scatter(s, (4,), (5,), 0) + 1,
+    )
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("width", "placement"), [(4, Shard(1)), (1, Replicate())], ids=str)
+def test_scatters_into_an_expanded_dtensor(world, width, placement):
+    program = lambda x: scatters(x[:1, :width] + 1, x[1] * 10)
+    check(world, compiled(program, "inductor"), program, world.numbered(2, 4), [placement])
+
+
+def compare_plain_scatters():
+    seen = []
+    users_pass = lambda graph: seen.append(graph)
+    inputs = torch.arange(4.0)[None] + 1, torch.full((1, 1), 3.0), torch.arange(4.0) * 10
+    program = lambda wide, single, s: (scatters(wide, s), scatters(single, s))
+    options = {"post_grad_custom_post_pass": users_pass}
+    with ds.enable(plain_tensors=True):
+        got = compiled(program, "inductor", options=options)(*inputs)
+    torch.testing.assert_close(got, program(*inputs), rtol=0, atol=0)
+    assert len(seen) == 1
+
+
+def test_scatters_into_an_expanded_plain_tensor(pytestconfig):
+    """In a process of its own, since the fault writes out of bounds."""
+    script = "from tests.compiler.test_faults import *; compare_plain_scatters()"
+    run = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert run.returncode == 0, run.stderr
