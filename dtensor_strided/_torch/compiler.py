@@ -21,6 +21,7 @@ PATHS = {
     "overlapping_tensors": "torch._C._dynamo.guards:compute_overlapping_tensors",
     "trace_tensor_method": "torch._dynamo.variables.tensor:TensorVariable.call_method",
     "ConstantVariable": "torch._dynamo.variables.constant:ConstantVariable",
+    "aot_config": "torch._functorch.config",
     "extract_spec_guard": "torch._dynamo.guards:extract_dtensor_spec",
     "check_spec_guard": "torch._dynamo.guards:check_dtensor_spec",
     "capture_joint_graph": f"{_AOT}.graph_compile:aot_dispatch_autograd_graph",

@@ -42,6 +42,11 @@ def _compile(stock: Any, output_graph: Any, module: GraphModule, examples: list[
     with Patches() as patches:
         tag = guards.cache_tag(output_graph, has_dtensors)
         patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+        if any(examples[at].requires_grad and examples[at]._is_view() for at in written):
+            # Torch guesses that a written input gets no gradient, but a view is written for its
+            # base to be used.
+            guess = {"disable_guess_zero_tangent_for_mutated_input_subclass": True}
+            patches.enter_context(_torch.aot_config.patch(guess))
         faults.mend_scatters(patches)
         if settings.settings().plain_tensors:
             faults.mend_plain_as_strided(patches)

@@ -86,7 +86,10 @@ def test_scatters_into_an_expanded_dtensor(world, width, placement):
 
 def compare_plain_scatters():
     seen = []
-    users_pass = lambda graph: seen.append(graph)
+
+    def users_pass(graph):
+        seen.append(len(graph.nodes))
+
     inputs = torch.arange(4.0)[None] + 1, torch.full((1, 1), 3.0), torch.arange(4.0) * 10
     program = lambda wide, single, s: (scatters(wide, s), scatters(single, s))
     options = {"post_grad_custom_post_pass": users_pass}

@@ -96,7 +96,7 @@ def test_the_gradient_of_a_write_to_a_view_that_is_passed_in(world):
 
 @on_ranks(2)
 def test_a_gradient_that_is_an_exchanged_view(world):
-    function, (x, plain) = compiled(lambda x: x * 2), pair(world, rows=4, grad=True)
+    function, (x, _) = compiled(lambda x: x * 2), pair(world, rows=4, grad=True)
     weights, plain_weights = pair(world)
     function(x).backward(weights[1:5])
     assert_same(x.grad, plain_weights[1:5] * 2)

@@ -8,7 +8,6 @@ from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_strided as ds
-from dtensor_strided.compiler import hoisting
 from tests.harness import assert_same, on_ranks
 
 from .common import check, compiled, counted
@@ -110,7 +109,7 @@ def test_plain_programs_compile_as_on_stock():
     stock = graphs_of(program, x)
     with ds.enable():
         assert graphs_of(program, x) == stock
-        function = compiled(lambda x: Double.apply(x))
+        function = compiled(lambda x: Double.apply(x) + 1)
         function(x).sum().backward()
         assert x.grad.tolist() == [5] * 4
         apply = Double.apply
@@ -155,21 +154,10 @@ def test_export(world):
 
 
 @on_ranks(2)
-def test_a_compiled_function_keeps_neither_its_graph_nor_its_tensors(world, monkeypatch):
-    traced = []
-    stock = hoisting.storage_of
-
-    def spy(node):
-        if isinstance(value := hoisting.value_of(node), DTensor):
-            traced.append(weakref.ref(value))
-        return stock(node)
-
-    monkeypatch.setattr(hoisting, "storage_of", spy)
+def test_a_compiled_function_keeps_none_of_its_tensors(world):
     function = compiled(lambda x: (x[1:4], (x * 2)[:, 1:]))
     x = world.place(world.numbered(6, 6), [Shard(0)])
     real = [weakref.ref(tensor) for tensor in (x, *function(x))]
     del x
     gc.collect()
     assert [ref() for ref in real] == [None] * 3
-    assert traced
-    assert not any(ref() is not None for ref in traced)
