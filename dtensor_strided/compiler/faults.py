@@ -49,7 +49,7 @@ def _as_strided_on_root(
     result = stock(mode, op, types, args, kwargs)
     for view in result if isinstance(result, list | tuple) else [result]:
         if isinstance(view, _torch.FunctionalTensor) and view is not root:
-            vars(view)["_strided_root_tensor"] = root
+            view._strided_root_tensor = root
     return result
 
 

@@ -57,4 +57,5 @@ class _Untie(torch.autograd.Function):
 
 def _coerce_gradient(stock: Any, grad: TiedDTensor, context: Any, expected_type: Any = None) -> Any:
     """The gradient of a `cat`, for one, is a view that may cross ranks."""
-    return stock(grad._untied(), context, None if expected_type is DTensor else expected_type)
+    untied = wrap(grad._local_tensor, grad._spec)
+    return stock(untied, context, None if expected_type is DTensor else expected_type)

@@ -18,7 +18,10 @@ def install(patches: Patches) -> None:
     patches.wrap("redistribute_forward", _redistribute)
     patches.wrap("load_checkpoint", _load_checkpoint)
     patches.wrap("reset_fsdp_param", _reset_fsdp_param)
-    patches.set(torch.autograd.Function, "apply", _settling_apply())
+    # Dynamo knows `alias = MyFunction.apply` by comparing the two, so a Python `apply` must stay.
+    function = torch.autograd.Function
+    holder = function.__mro__[1] if "apply" in vars(function) else function
+    patches.set(holder, "apply", _settling_apply(holder))
     _torch.optimizer_foreach_types.append(TiedDTensor)
     patches.callback(_torch.optimizer_foreach_types.remove, TiedDTensor)
 
@@ -72,15 +75,13 @@ def _reset_fsdp_param(stock: Any, fsdp_param: Any) -> None:
     return None
 
 
-def _settling_apply() -> Any:
+def _settling_apply(holder: Any) -> Any:
     """`Function.apply` is the one way to use a view in autograd with no `__torch_function__`."""
-    stock = vars(torch.autograd.Function).get("apply")
 
     @untraced
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if live:
             settle_autograd([arg for arg in args if type(arg) is TiedDTensor])
-        bound = stock.__get__(None, cls) if stock else super(torch.autograd.Function, cls).apply
-        return bound(*args, **kwargs)
+        return super(holder, cls).apply(*args, **kwargs)
 
     return classmethod(apply)
