@@ -28,6 +28,8 @@ class _PlansByRank:
 
 
 plans_by_rank = _PlansByRank()
+# The index ops have no kernels for these.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def below_autograd() -> AbstractContextManager[Any]:
@@ -94,10 +96,10 @@ class LocalArray:
             view.copy_(values)
 
     def take(self, index: torch.Tensor) -> torch.Tensor:
-        return self._flat().index_select(0, index)
+        return take(self._flat(), index)
 
     def put(self, index: torch.Tensor, values: torch.Tensor, add: bool) -> None:
-        self._flat().index_put_((index,), values, accumulate=add)
+        put(self._flat(), index, values, add)
 
     def finish(self) -> None:
         """Must follow the writes."""
@@ -110,6 +112,18 @@ class LocalArray:
             dense = self._local.new_empty_strided(self._canonical.size, self._canonical.stride)
             self._working = dense.copy_(self._local)
         return self._working.permute(order).view(-1)
+
+
+def take(flat: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    if flat.dtype in _SIGNED:
+        return take(flat.view(_SIGNED[flat.dtype]), index).view(flat.dtype)
+    return flat.index_select(0, index)
+
+
+def put(flat: torch.Tensor, index: torch.Tensor, values: torch.Tensor, add: bool) -> torch.Tensor:
+    if signed := _SIGNED.get(flat.dtype):
+        return put(flat.view(signed), index, values.view(signed), add).view(flat.dtype)
+    return flat.index_put_((index,), values, accumulate=add)
 
 
 def positions(layout: Layout, device: torch.device) -> torch.Tensor:

@@ -116,7 +116,12 @@ def rank_is_symbolic() -> bool:
     simulator = sys.modules.get("torch.distributed._local_tensor")
     if simulator and simulator.local_tensor_mode():
         return True
-    return _torch.is_tracing() and _torch.distributed_config.compile_on_one_rank
+    return _torch.is_tracing() and _one_rank_config().compile_on_one_rank
+
+
+def _one_rank_config() -> Any:
+    moved_here = hasattr(torch.compiler.config, "compile_on_one_rank")
+    return torch.compiler.config if moved_here else _torch.distributed_config
 
 
 def coordinate(spec: Spec) -> Coordinate | None:
@@ -144,7 +149,3 @@ def concrete(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(concrete, value))
     return int(value) if isinstance(value, torch.SymInt) else value
-
-
-def is_sharded(spec: Spec) -> bool:
-    return any(shard_dim(p) is not None for p in spec.placements)

@@ -72,15 +72,18 @@ def _joined_axes(addresses: Layout) -> list[_Axis]:
     axes = [_Axis(n, s, dim) for dim, (n, s) in enumerate(addresses.dims) if n > 1 and s > 0]
     while True:
         axes.sort(key=lambda axis: (axis.stride, axis.size))
-        for window, mover in permutations(axes, 2):
-            step, rest = divmod(mover.stride, window.stride)
-            if rest == 0 and step <= window.size:
-                axes = [axis for axis in axes if axis is not window and axis is not mover]
-                size = window.size + (mover.size - 1) * step
-                axes.append(_Axis(size, window.stride, joined=(window, mover)))
-                break
-        else:
+        pairs = [
+            (window, mover)
+            for window, mover in permutations(axes, 2)
+            if mover.stride % window.stride == 0 and mover.stride <= window.size * window.stride
+        ]
+        if not pairs:
             return axes[::-1]
+        # True windows first, so that no reshape comes between them and their gradient.
+        window, mover = min(pairs, key=lambda p: p[1].stride == p[0].size * p[0].stride)
+        axes = [axis for axis in axes if axis is not window and axis is not mover]
+        size = window.size + (mover.size - 1) * (mover.stride // window.stride)
+        axes.append(_Axis(size, window.stride, joined=(window, mover)))
 
 
 def _unjoin(axes: list[_Axis], size: tuple[int, ...]) -> Iterator[Step]:

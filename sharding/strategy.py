@@ -5,7 +5,7 @@ from itertools import islice
 from math import prod
 
 from .layout import Layout
-from .ownership import Cut, Sharding
+from .ownership import Cut, Sharding, divides_evenly
 from .request import Request, Sharded
 
 _MOST_CANDIDATES = 512
@@ -19,7 +19,8 @@ def local_sharding(root: Sharded, target: Layout) -> Sharding | None:
         cuts = sorted(root.sharding.cuts)
         choices = islice(_choices(root, target, cuts, ()), _MOST_CANDIDATES)
         candidates = (Sharding(root.sharding.mesh, choice) for choice in choices)
-    return next((s for s in candidates if Request(root, Sharded(target, s)).is_in_place()), None)
+    usable = (Sharded(target, s) for s in candidates if _is_unambiguous(s, target))
+    return next((view.sharding for view in usable if Request(root, view).is_in_place()), None)
 
 
 def nearest_sharding(root: Sharded, target: Layout) -> Sharding:
@@ -32,6 +33,18 @@ def nearest_sharding(root: Sharded, target: Layout) -> Sharding:
         for cut in sorted(root.sharding.cuts)
     ]
     return Sharding(mesh, tuple(_with_sound_factor(cut, cuts, mesh, target) for cut in cuts))
+
+
+def _is_unambiguous(sharding: Sharding, target: Layout) -> bool:
+    """Torch's own ops disagree on what most uneven cuts with split factors mean."""
+    for dim in sharding.cut_dims:
+        cuts, n = sharding.cuts_of(dim), target.size[dim]
+        if len(cuts) == 1 and n % cuts[0].split_factor == 0:
+            continue
+        sound = all(_with_sound_factor(c, cuts, sharding.mesh, target) == c for c in cuts)
+        if not (sound or divides_evenly(sharding, dim, n)):
+            return False
+    return True
 
 
 def _with_sound_factor(cut: Cut, cuts: list[Cut], mesh: tuple[int, ...], target: Layout) -> Cut:

@@ -28,6 +28,7 @@ PATHS = {
     "observe_redistribution": (
         f"{_TENSOR}._utils:ExplicitRedistributionContext.observe_redistribution"
     ),
+    "explicit_redistribution": f"{_TENSOR}._utils:ExplicitRedistributionContext._local",
     "rng": f"{_TENSOR}._random",
     "LazyString": "torch._logging:LazyString",
     "collectives": "torch.distributed._functional_collectives",
@@ -45,7 +46,6 @@ PATHS = {
     "set_conj": "torch._C:_set_conj",
     "set_neg": "torch._C:_set_neg",
     "neg_view": "torch:_neg_view",
-    "set_state": "torch._utils:_set_obj_state",
     "pytree": "torch.utils._pytree",
     # The dispatcher and its modes
     "DispatchKey": "torch._C:DispatchKey",

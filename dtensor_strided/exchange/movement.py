@@ -18,6 +18,8 @@ from ..sharding.transfer import Transfer, parcel, plan_transfer
 from .parcels import OWNER, VIEWER, Contents, contents
 from .transport import Pair, Post
 
+_SHORT_WINDOW = 16
+
 cached_transfer = lru_cache(maxsize=1024)(plan_transfer)
 
 
@@ -68,12 +70,21 @@ def fold(footprint: Footprint, piece: torch.Tensor, add: bool) -> torch.Tensor:
             case Expand():
                 piece = piece[tuple(slice(n) for n in before.size)]
             case Unfold() if add:
-                piece = torch.ops.aten.unfold_backward(
-                    piece, before.size, step.dim, step.size, step.step
-                )
+                piece = _add_windows(piece, before.size, step)
             case Unfold():  # only a fill may write through windows
                 piece = piece[(0,) * piece.ndim].expand(before.size)
     return piece
+
+
+def _add_windows(windows: torch.Tensor, size: tuple[int, ...], unfold: Unfold) -> torch.Tensor:
+    if unfold.size > _SHORT_WINDOW:
+        return torch.ops.aten.unfold_backward(windows, size, unfold.dim, unfold.size, unfold.step)
+    total = windows.new_zeros(size)  # torch's kernel is slower here, and needs more memory
+    reach = (windows.shape[unfold.dim] - 1) * unfold.step + 1
+    for at in range(unfold.size):
+        column = torch.ops.aten.slice.Tensor(total, unfold.dim, at, at + reach, unfold.step)
+        column.add_(windows.select(-1, at))
+    return total
 
 
 def _owned(job: Job, me: Coordinate) -> LocalArray:

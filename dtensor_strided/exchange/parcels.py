@@ -3,7 +3,7 @@
 import torch
 
 from .. import _torch
-from ..local import LocalArray, positions
+from ..local import LocalArray, positions, put, take
 from ..sharding.boxes import Box
 from ..sharding.holding import Holding
 from ..sharding.request import Request
@@ -55,7 +55,7 @@ class Indexed:
         if end == OWNER:
             return [array.take(self._positions)]
         values = array.take(self._places)
-        return [values.new_zeros(self.count).index_put_((self._slots,), values, accumulate=add)]
+        return [put(values.new_zeros(self.count), self._slots, values, add)]
 
     def unpack(self, message: torch.Tensor) -> list[torch.Tensor]:
         return [message]
@@ -64,7 +64,7 @@ class Indexed:
         if end == OWNER:
             array.put(self._positions, parts[0], add)
         else:
-            array.put(self._places, parts[0].index_select(0, self._slots), add)
+            array.put(self._places, take(parts[0], self._slots), add)
 
 
 Contents = Boxed | Indexed

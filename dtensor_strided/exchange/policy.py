@@ -36,12 +36,14 @@ def permit(request: Request, mesh_dims: tuple[int, ...], spec: Spec) -> None:
     def message() -> str:
         return _describe(request, mesh_dims, spec)
 
-    # Torch judges by the cost between two specs, and a gather is the nearest that it can name.
-    crossed, gathered = (
-        with_placements(spec, [p if m in mesh_dims else Replicate() for m in range(spec.mesh.ndim)])
-        for p in (Shard(0), Replicate())
-    )
-    _torch.observe_redistribution(crossed, gathered, _torch.LazyString(message))
+    if getattr(_torch.explicit_redistribution, "_active", None):
+        # Torch judges by the cost between two specs, and a gather is the nearest that it can name.
+        dims = range(spec.mesh.ndim)
+        crossed, gathered = (
+            with_placements(spec, [p if m in mesh_dims else Replicate() for m in dims])
+            for p in (Shard(0), Replicate())
+        )
+        _torch.observe_redistribution(crossed, gathered, _torch.LazyString(message))
     apply_policy(message)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,9 @@ Pair = tuple[Coordinate, Coordinate]  # sender, receiver
 
 # Every backend carries these. Other dtypes travel as bytes.
 _NATIVE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
+
+# A mesh rebuilds its tensor of ranks each time that it is asked.
+_ranks_of_mesh: WeakKeyDictionary[DeviceMesh, dict[Coordinate, int]] = WeakKeyDictionary()
 
 
 class Post(NamedTuple):
@@ -35,7 +39,7 @@ class Post(NamedTuple):
         if not self.mesh_dims:
             return {}
         held = {(self.me, receiver): parts for receiver, parts in outgoing.items()}
-        if len(self.mesh_dims) == 1 or self.mesh.size() == dist.get_world_size():
+        if is_direct(self.mesh, self.mesh_dims):
             expected = {(sender, self.me): n for sender, n in incoming.items()}
             held = self._hop(self.mesh_dims, held, expected)
         else:
@@ -61,9 +65,7 @@ class Post(NamedTuple):
                 tuple(pair[end][m] if m in mesh_dims else c for m, c in enumerate(self.me))
                 for pair in pairs
             ]
-            with _torch.no_modes():
-                layout = self.mesh.mesh
-                ranks = [dist.get_group_rank(group, int(layout[peer])) for peer in peers]
+            ranks = [dist.get_group_rank(group, _global_ranks(self.mesh)[peer]) for peer in peers]
             return sorted(zip(ranks, pairs, strict=True))
 
         leaving, arriving = in_group_order(list(held), 1), in_group_order(list(expected), 0)
@@ -86,15 +88,29 @@ class Post(NamedTuple):
         return product(varying(crossed), varying(ahead))
 
     def _packed(self, parts: list[torch.Tensor], total: int) -> torch.Tensor:
-        if len(parts) == 1:
-            return parts[0].contiguous().view(-1)
+        if len(parts) == 1 and parts[0].is_contiguous():
+            return parts[0].view(-1)
         if parts and _torch.is_tracing():
             return torch.cat([part.reshape(-1) for part in parts])
         data, at = self.like.new_empty(total), 0
         for part in parts:  # `cat` would need a second copy of each strided part
-            data[at : at + part.numel()].view(part.shape).copy_(part)
+            data.narrow(0, at, part.numel()).view(part.shape).copy_(part)
             at += part.numel()
         return data
+
+
+def _global_ranks(mesh: DeviceMesh) -> dict[Coordinate, int]:
+    if (ranks := _ranks_of_mesh.get(mesh)) is None:
+        with _torch.no_modes():
+            listed = mesh.mesh.flatten().tolist()
+        coordinates = product(*map(range, mesh.shape))
+        ranks = _ranks_of_mesh[mesh] = dict(zip(coordinates, listed, strict=True))
+    return ranks
+
+
+def is_direct(mesh: DeviceMesh, mesh_dims: tuple[int, ...]) -> bool:
+    """Whether one process group holds every pair of ranks that differ in `mesh_dims`."""
+    return len(mesh_dims) == 1 or mesh.size() == dist.get_world_size()
 
 
 def _all_to_all(

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from .. import _torch, specs
 from ..exchange.parcels import contents
 from ..exchange.policy import received_counts, remedy
+from ..exchange.transport import is_direct
 from ..roots import Root, root_of, stored_local, wrap
 from ..settings import state
 from ..sharding.layout import Layout
@@ -102,7 +103,7 @@ def _refreshed_first(base: Root) -> list[Request]:
 
 def _received(request: Request, mesh: DeviceMesh) -> list[int]:
     mesh_dims = crossed_mesh_dims(request)[0]
-    if len(mesh_dims) < 2 or not dist.is_initialized() or mesh.size() == dist.get_world_size():
+    if not mesh_dims or not dist.is_initialized() or is_direct(mesh, mesh_dims):
         return received_counts(request, mesh_dims)
     # No group spans these dims, so a parcel is relayed along one after another.
     counts = dict.fromkeys(product(*map(range, request.mesh)), 0)

@@ -25,10 +25,10 @@ def recall(spec: Spec, key: Any) -> Any:
         return None
 
 
-def remember(spec: Spec, key: Any, value: Any) -> None:
+def remember(spec: Spec, key: Any, value: Any, weight: int = 1) -> None:
     """`value` must not refer to `spec`."""
     global _entries  # noqa: PLW0603
-    _entries += 1
+    _entries += weight
     if _entries > _MOST_ENTRIES:
         clear()
     name = id(spec)

@@ -66,11 +66,9 @@ def take_views(op: Op, source: DTensor, args: Sequence[Any]) -> list[DTensor]:
             fixed = specs.with_layout(source._spec, specs.concrete(specs.layout_in(source._spec)))
             plan = plan_view(op, fixed, specs.concrete(args))
         return _by_routes(source, plan)
-    root, tie, offset, mesh = root_of(source), tie_of(source), offset_of(source), source._spec.mesh
+    root, tie, offset = root_of(source), tie_of(source), offset_of(source)
     return [
-        make_view(
-            source, local, specs.changed(result.spec, mesh=mesh), offset + result.shift, root, tie
-        )
+        make_view(source, local, result.spec, offset + result.shift, root, tie)
         for local, result in zip(pieces, plan.results, strict=True)
     ]
 
@@ -100,16 +98,19 @@ def _local_results(source: DTensor, plan: ViewPlan) -> Sequence[torch.Tensor] | 
 
 def _by_routes(source: DTensor, plan: ViewPlan) -> list[DTensor]:
     assert plan.dense_source is not None
-    offset, mesh = specs.concrete(source.storage_offset()), source._spec.mesh
+    offset = specs.concrete(source.storage_offset())
 
     def wanted(base: Root, addressed: bool) -> list[routes.Wanted]:
         found = []
         for spec, shift, logical in plan.results:
             assert logical is not None
-            result = specs.changed(spec, mesh=mesh)
             target = specs.layout_in(spec, offset + shift) if addressed else logical
-            route = routes.route(base.spec, specs.concrete(base.offset), target, result)
-            found.append(routes.Wanted(route, result, offset + shift))
+            key = (id(spec), target, specs.concrete(base.offset))  # the entry keeps `spec` alive
+            if (item := memo.recall(base.spec, key)) is None:
+                route = routes.route(base.spec, key[2], target, spec)
+                item = routes.Wanted(route, spec, offset + shift)
+                memo.remember(base.spec, key, item)
+            found.append(item)
         return found
 
     # Going to the root finds each element's owner, and sends a repeated element once. It takes
@@ -187,7 +188,7 @@ def _warm_up(op: Op, source: DTensor, args: Sequence[Any], key: Any) -> bool:
         return False
     (local_op, local_args), (result, shift, _) = plan.local_call, plan.results[0]
     call = _METHODS.get(local_op, local_op._op)
-    memo.remember(spec, key, (call, local_args, specs.changed(result, mesh=spec.mesh), shift))
+    memo.remember(spec, key, (call, local_args, result, shift))
     return True
 
 

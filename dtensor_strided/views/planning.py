@@ -10,13 +10,14 @@ import torch
 from torch.distributed.tensor import Replicate
 
 from .. import specs
+from ..log import logger
 from ..patching import Op
 from ..settings import settings
 from ..sharding.layout import Layout
 from ..sharding.request import Request, Sharded
 from ..sharding.strategy import local_sharding, nearest_sharding
 from ..specs import Placements, Spec
-from . import stock
+from . import memo, stock
 from .windows import all_pass, carried, passing_dims
 
 aten = torch.ops.aten
@@ -28,7 +29,7 @@ _OWN_RULES = (aten.unfold.default, aten.diagonal.default)
 
 
 class Result(NamedTuple):
-    spec: Spec  # without a mesh
+    spec: Spec
     shift: int  # from the source's offset
     logical: Layout | None = None  # in `ViewPlan.dense_source`
 
@@ -52,14 +53,21 @@ def plan_view(op: Op, spec: Spec, args: Sequence[Any]) -> ViewPlan:
         if plan := plan_symbolically(op, spec, args):
             return plan
         spec = specs.with_layout(spec, specs.concrete(specs.layout_in(spec)))
+    call = (op, specs.concrete(args), settings().keep_sharded)
+    if plan := memo.recall(spec, call):
+        return plan
     mesh = specs.real_mesh(spec)
     key = (
-        (op, specs.concrete(args), settings().keep_sharded),
+        call,
         (spec.placements, spec.tensor_meta, spec.shard_order),
         (spec.use_strided_shard_as_shard_order, mesh.device_type, mesh.shape),
         specs.coordinate(spec),
     )
-    return _plan(_Question(key, [spec]))
+    plan = _plan(_Question(key, [spec]))
+    results = [r._replace(spec=specs.changed(r.spec, mesh=spec.mesh)) for r in plan.results]
+    plan = plan._replace(results=tuple(results))
+    memo.remember(spec, call, plan, weight=len(results))
+    return plan
 
 
 def own_placements(root: Sharded, target: Layout, source: Placements) -> Placements:
@@ -88,6 +96,7 @@ def _is_whole_slice(dim: int = 0, start: Any = None, end: Any = None, step: Any 
 
 @lru_cache(maxsize=4096)
 def _plan(question: _Question) -> ViewPlan:
+    """The result specs have no mesh."""
     (op, args, keep_sharded), *_, me = question.key
     spec = question.spec.pop()
     source = specs.layout_in(spec)
@@ -97,15 +106,17 @@ def _plan(question: _Question) -> ViewPlan:
     results, call = _usual_results(op, spec, args, layouts, traced=False)
     results = results and [specs.with_layout(*pair) for pair in zip(results, layouts, strict=True)]
 
-    if results is None or (keep_sharded and call is None):
-        root = Sharded(dense, specs.sharding_of(spec))
-        chosen = [own_placements(root, target, spec.placements) for target in logical]
-        results = [_result(spec, *pair) for pair in zip(chosen, layouts, strict=True)]
-    elif call is not None and op in _RESIZES and specs.is_sharded(spec):
+    root = Sharded(dense, specs.sharding_of(spec))
+    if results and call and op in _RESIZES and root.sharding.cuts:
         view = Sharded(logical[0], specs.sharding_of(results[0]))
         local_size = view.sharding.local_size(view.layout.size, me) if me is not None else ()
-        in_place = Request(Sharded(dense, specs.sharding_of(spec)), view).is_in_place()
-        call = (call[0], (local_size, *call[1][1:])) if in_place else None
+        in_place = Request(root, view).is_in_place()
+        results, call = (results, (call[0], (local_size,))) if in_place else (None, None)
+    if results is None or (keep_sharded and call is None):
+        chosen = [own_placements(root, target, spec.placements) for target in logical]
+        results = [_result(spec, *pair) for pair in zip(chosen, layouts, strict=True)]
+    if call is not None:
+        logger.debug("local view: %s%s of %s", op, args, str(spec))
     return ViewPlan(
         tuple(
             Result(specs.changed(result, mesh=None), layout.offset, target)
