@@ -4,6 +4,7 @@ A DTensor that the package did not derive as a view is a root, at global offset 
 its root along, since `_base` is lost by `detach` and in inference mode.
 """
 
+import copy
 import gc
 from collections import OrderedDict
 from collections.abc import Callable
@@ -37,7 +38,7 @@ class Root(NamedTuple):
         return layout_in(self.spec, self.offset)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A saved or copied view is its own root, and must load without this package.
+        # For a view that is saved after disable(): the file must load without this package.
         return OrderedDict, ()
 
 
@@ -102,13 +103,34 @@ def install(patches: Patches) -> None:
             stock_init(self, *args, **kwargs)
 
     patches.set(DTensor, "__init__", init)
-    patches.set(DTensor, "__setstate__", _set_state)
+    patches.wrap((DTensor, "__reduce_ex__"), _reduce)
+    patches.wrap((DTensor, "__deepcopy__"), _deepcopy)
     # Torch's C++ reads offsets too, so those of existing tensors cannot be mended lazily.
     for tensor in gc.get_referrers(DTensor):
         if type(tensor) is DTensor and not vars(tensor).get("_strided_root"):
             make_root(tensor)
 
 
-def _set_state(tensor: DTensor, state: Any) -> None:
-    _torch.set_state(tensor, state)
-    make_root(tensor)
+def as_root(view: DTensor) -> DTensor:
+    """An ordinary DTensor over the same local tensor, with the attributes that the user gave `view`."""
+    result = wrap(view._local_tensor, view._spec)
+    own = ("_tie", "_strided_root")
+    vars(result).update({name: value for name, value in vars(view).items() if name not in own})
+    return result.requires_grad_(view.requires_grad)  # type: ignore[return-value]
+
+
+def _reduce(stock: Any, tensor: DTensor, protocol: int) -> Any:
+    """Torch saves and copies a wrapper only at offset 0, so a view goes as a root of its own."""
+    return stock(as_root(tensor) if _is_view(tensor) else tensor, protocol)
+
+
+def _deepcopy(stock: Any, tensor: DTensor, memo: dict[int, Any]) -> Any:
+    if not (_is_view(tensor) and tensor.is_leaf):
+        return stock(tensor, memo)
+    root = as_root(tensor)
+    root.grad = tensor.grad
+    return copy.deepcopy(root, memo)
+
+
+def _is_view(tensor: DTensor) -> bool:
+    return bool(getattr(tensor, "_strided_root", None) or offset_of(tensor))

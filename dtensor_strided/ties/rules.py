@@ -5,13 +5,14 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _torch
 from ..errors import StridedError
 from ..patching import Op
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
+from ..specs import shard_dim
 from ..via_views import layout_of
 from .tie import count_write
 
@@ -79,20 +80,43 @@ def check_overlap(
     name = op._schema.name
     if name in _FILLS:
         return
-    elementwise = (
-        torch.Tag.pointwise in op.tags or name == "aten::copy_" or name.startswith("aten::_foreach")
-    )
     for target in written:
         if repeats(layout_of(target)):
             raise RuntimeError(
                 _REFUSAL.format("more than one element of the written-to tensor refers to")
             )
-        if elementwise and any(_overlap_in_part(target, t) for t in _dtensors((args, kwargs))):
+        if is_elementwise(op) and any(
+            _overlap_in_part(target, t) for t in _dtensors((args, kwargs))
+        ):
             raise RuntimeError(
                 _REFUSAL.format(
                     "some elements of the input tensor and the written-to tensor refer to"
                 )
             )
+
+
+def is_elementwise(op: Op) -> bool:
+    name = op._schema.name
+    return torch.Tag.pointwise in op.tags or name.startswith(("aten::copy_", "aten::_foreach"))
+
+
+def placed_like(operand: DTensor, target: DTensor) -> DTensor:
+    """Torch refuses to redistribute the operands of a target that has fewer rows than shards."""
+    ranks = target.device_mesh.size()
+    short = any(
+        target.shape[d] < ranks for p in target.placements if (d := shard_dim(p)) is not None
+    )
+    if not short or operand.device_mesh != target.device_mesh or operand.ndim == 0:
+        return operand
+    if operand.shape != target.shape:
+        operand = operand.redistribute(placements=[Replicate()] * operand.device_mesh.ndim)
+        operand = operand.expand(target.shape)  # type: ignore[assignment]
+    placements = [Replicate() if p.is_partial() else p for p in target.placements]
+    return (
+        operand
+        if operand.placements == target.placements
+        else operand.redistribute(None, placements)
+    )
 
 
 def check_unchanged(op: Op, pairs: list[tuple[DTensor, DTensor]]) -> None:

@@ -1,6 +1,5 @@
 """The DTensor subclass for views of a tie's buffer. Other DTensors never pay for its checks."""
 
-import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -11,11 +10,21 @@ from torch.distributed.tensor import DTensor
 from .. import _torch
 from ..errors import StridedError
 from ..patching import Handler, Op, untraced
-from ..roots import Root, root_of, set_root, stored_local, wrap, wrap_view
+from ..roots import Root, as_root, root_of, set_root, stored_local, wrap, wrap_view
 from ..specs import Spec
 from ..via_views import layout_of
 from . import rules
-from .tie import Tie, Write, commit, deferral, deferred, prepare, refresh, refresh_soon
+from .tie import (
+    Tie,
+    Write,
+    commit,
+    deferral,
+    deferred,
+    prepare,
+    refresh,
+    refresh_soon,
+    require_enabled,
+)
 
 # The ops whose handlers take a tied view as it is. `views` fills this in.
 view_handlers: dict[Op, Handler] = {}
@@ -99,7 +108,7 @@ class TiedDTensor(DTensor):
 
     def tolist(self) -> Any:
         self._require_current("tolist()")
-        return self._untied().tolist()
+        return as_root(self).tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
         if self._tie is not None and self._tie.needs_collective:
@@ -110,14 +119,8 @@ class TiedDTensor(DTensor):
         return super().__repr__()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._snapshot().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> DTensor:
-        if not self.is_leaf:
-            return super().__deepcopy__(memo)  # raises torch's error
-        result = self._snapshot()
-        result.grad = copy.deepcopy(self.grad, memo)
-        return result
+        require_enabled()  # the patched DTensor does the rest, as it does for `deepcopy`
+        return super().__reduce_ex__(protocol)
 
     def _require_current(self, action: str) -> None:
         """For what users call on one rank alone, where a collective would hang."""
@@ -130,16 +133,6 @@ class TiedDTensor(DTensor):
                 "from other ranks, and its base was written since. Take the view again, or use "
                 "view.clone(), on every rank."
             )
-
-    def _untied(self) -> DTensor:
-        """An ordinary DTensor over the same local tensor."""
-        return wrap(self._local_tensor, self._spec)
-
-    def _snapshot(self) -> DTensor:
-        result = wrap(self._local_tensor.detach().clone(), self._spec)
-        own = ("_tie", "_strided_root")
-        vars(result).update({name: v for name, v in vars(self).items() if name not in own})
-        return result.requires_grad_(self.requires_grad)  # type: ignore[return-value]
 
 
 def tie_of(tensor: DTensor) -> Tie | None:
@@ -195,6 +188,12 @@ def _run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     twins = {id(t): wrap(stored_local(t), t._spec) for t in tied}
     plain_args, plain_kwargs = _torch.pytree.tree_map(lambda t: twins.get(id(t), t), (args, kwargs))
+    if len(written) == 1 and id(written[0]) in twins and rules.is_elementwise(op):
+        target = twins[id(written[0])]
+        with torch.no_grad():
+            plain_args = _torch.pytree.tree_map_only(
+                DTensor, lambda t: t if t is target else rules.placed_like(t, target), plain_args
+            )
     try:
         result = op(*plain_args, **plain_kwargs)
         rules.check_unchanged(op, [(t, twins[id(t)]) for t in tied_in(written)])

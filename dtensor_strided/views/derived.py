@@ -93,4 +93,4 @@ def _in_place(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
 def _copying(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     viewing = _COPYING[op]
     view = view_handlers[viewing](viewing, args, kwargs)
-    return view.clone(memory_format=torch.contiguous_format)
+    return view.to(copy=True, memory_format=torch.contiguous_format)  # clone() reduces a Partial

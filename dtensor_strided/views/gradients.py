@@ -179,7 +179,7 @@ def _as_strided_in_place(
 def _as_strided_copy(stock: Kernel, keyset: Any, source: torch.Tensor, *args: Any) -> torch.Tensor:
     if not _holds_dtensor(source):
         return stock(keyset, source, *args)
-    return source.as_strided(*args).clone(memory_format=torch.contiguous_format)
+    return source.as_strided(*args).to(copy=True, memory_format=torch.contiguous_format)
 
 
 @untraced

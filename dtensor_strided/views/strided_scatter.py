@@ -1,6 +1,7 @@
 """`as_strided_scatter` by its definition: clone the storage, view it, and copy.
 
-Each of those has the right gradient, for plain tensors too.
+Each of those has the right gradient, for plain tensors too. Copies are made with `to`, since
+DTensor's `clone` reduces a Partial.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from ..errors import StridedError
 from ..roots import root_of
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
+from ..ties.rules import placed_like
 from ..ties.tie import deferred
 from ..via_views import layout_of
 from .strided import requested, restate
@@ -33,11 +35,11 @@ def as_strided_scatter(
     own, storage = layout_of(base), _storage_layout(base)
     window = requested(own, size, stride, offset)
     if repeats(own):  # torch makes the result dense, and reads the request against that
-        return _written(base.clone(), window._replace(offset=offset or 0), values)
+        return _written(base.to(copy=True), window._replace(offset=offset or 0), values)
     if own.is_dense and own.offset == 0 and own.numel == storage.numel:
-        return _written(base.clone(), window, values)
+        return _written(base.to(copy=True), window, values)
     if storage.is_dense and storage.offset == 0:
-        result = _written(base.as_strided(*storage).clone(), window, values).as_strided(*own)
+        result = _written(base.as_strided(*storage).to(copy=True), window, values).as_strided(*own)
         if isinstance(base, DTensor) and result.placements != base.placements:  # type: ignore[attr-defined]
             return result.redistribute(placements=base.placements)  # type: ignore[attr-defined]
         return result
@@ -57,5 +59,8 @@ def _storage_layout(tensor: torch.Tensor) -> Layout:
 
 def _written(copy: torch.Tensor, window: Layout, values: torch.Tensor) -> torch.Tensor:
     with deferred():
-        copy.as_strided(*window).copy_(values)
+        view = copy.as_strided(*window)
+        if isinstance(view, DTensor) and isinstance(values, DTensor):
+            values = placed_like(values, view)
+        view.copy_(values)
     return copy
