@@ -44,7 +44,7 @@ set_up() {
     local install=("$python" -m pip install --quiet)
     if [[ $torch != "$default_torch" ]]; then
         "${install[@]}" --constraint "$pins" uv
-        install=("$python" -m uv pip install --quiet --python "$python")
+        install=("$python" -m uv pip install --quiet --compile-bytecode --python "$python")
     fi
     "${install[@]}" "torch==$torch" --requirement "$pins"
     "${install[@]}" --no-deps --no-build-isolation --editable .

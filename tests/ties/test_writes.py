@@ -1,0 +1,178 @@
+import contextlib
+
+import pytest
+import torch
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+import dtensor_strided as ds
+from tests.cases import placings, table
+from tests.harness import Collectives, assert_same, on_ranks
+
+WRITES = {
+    "zero_": lambda t: t[2:5].zero_(),
+    "diagonal": lambda t: t.diagonal().add_(100),
+    "split": lambda t: t.split(2)[1].add_(1),
+    "item": lambda t: t.__setitem__(0, -1),
+    "item from a tensor": lambda t: t.__setitem__(slice(1, 3), t[4:] * 2),
+    "augmented": lambda t: t.__setitem__((3, 1), t[3, 1].add_(7)),
+    "fill_diagonal_": lambda t: t.fill_diagonal_(0, wrap=True),
+    "regrouped": lambda t: t.view(3, 2, 4).mul_(5),
+    "out": lambda t: torch.mul(t[:2], 3, out=t[3:5]),
+    "view of a view": lambda t: t[1:5].detach().t().data[1:3, ::2].neg_(),
+    "shifted": lambda t: t.as_strided((5, 4), (4, 1), 3).add_(1),
+    "fewer rows than ranks": lambda t: (
+        t.as_strided((2, 2), (8, 1), 8).add_(t[5, :2]).copy_(t[4:, 2:])
+    ),
+    "band": lambda t: t.as_strided((3, 3), (5, 4)).mul_(2),
+    "one column of windows": lambda t: t.unfold(0, 3, 1)[..., 2].add_(1),
+    "filled windows": lambda t: t.unfold(0, 3, 2).fill_(9),
+    "filled tangle": lambda t: t.as_strided((4, 3), (3, 2), 5).fill_(9),
+    "foreach": lambda t: torch._foreach_add_([t[1:4], t[2:5], t], [1, 10, 100]),
+}
+BASE_WRITES = {
+    "in place": lambda t, alias: t.add_(1),
+    "out": lambda t, alias: torch.neg(t, out=t),
+    "earlier data": lambda t, alias: alias.add_(1),
+    "foreach": lambda t, alias: torch._foreach_mul_([t], 2),
+    "local sibling": lambda t, alias: t[:, 1].zero_(),
+    "exchanged sibling": lambda t, alias: t[1:4].zero_(),
+    "oddly named out": lambda t, alias: torch.ops.aten.threshold_backward.grad_input(
+        t * 2, t * 1, 9, grad_input=alias
+    ),
+}
+
+
+@on_ranks(4)
+@table("write", WRITES)
+def test_a_write_through_a_view_reaches_the_base(world, write):
+    for placements, mesh in placings(world, partial=False):
+        plain = world.numbered(6, 4)
+        x = world.place(plain, placements, mesh, ragged=True)
+        write(x), write(plain)
+        assert_same(x, plain)
+
+
+@on_ranks(2)
+@pytest.mark.smoke
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_writes_both_ways_in_every_mode(world, mode):
+    with mode():
+        for write in (*WRITES.values(), *BASE_WRITES.values()):
+            plain = world.numbered(6, 4)
+            x = world.place(plain, [Shard(0)])
+            arguments = [(t, t.data)[: write.__code__.co_argcount] for t in (x, plain)]
+            views = [(t[2:5], t.unfold(0, 3, 1)) for t in (x, plain)]
+            write(*arguments[0]), write(*arguments[1])
+            for got, want in zip((x, *views[0]), (plain, *views[1]), strict=True):
+                assert_same(got, want)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_optimizer_steps(world, options):
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Shard(0)])
+    views = []
+    for t in (x, plain):
+        whole, part = torch.nn.Parameter(t), torch.nn.Parameter(t[1:4])
+        views.append(whole[2:5])
+        for parameter in (whole, part):
+            parameter.grad = torch.ones_like(parameter)
+        torch.optim.Adam([whole, part], lr=0.5, betas=(0.5, 0.75), eps=0, **options).step()
+    assert_same(x, plain)
+    assert_same(*views)
+
+
+@on_ranks(2)
+def test_what_is_sent(world):
+    x = world.place(world.numbered(6, 4), [Shard(0)])
+    rows, others = x[2:5], x[1:4]
+
+    def collectives(action):
+        with Collectives() as sent:
+            action()
+        return sent.count
+
+    assert collectives(lambda: rows + rows) == 0
+    assert collectives(lambda: rows.mul_(2).add_(1) + 1) == 0
+    assert collectives(lambda: x.__setitem__(slice(1, 5), 3)) == 0
+    assert collectives(lambda: rows + others) == 1
+    assert collectives(lambda: rows + others) == 0
+
+
+@on_ranks(2)
+def test_a_random_fill_leaves_view_and_base_agreeing(world):
+    torch.manual_seed(world.rank)
+    x = world.place(world.numbered(6, 4), [Shard(0)])
+    rows = x[2:5].uniform_()
+    assert torch.equal(rows.to_local(), x.full_tensor()[2:5]) and rows.to_local().max() < 1
+
+
+@on_ranks(3)
+def test_partial_holds_what_it_can(world):
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Partial()])
+    for t in (x, plain):
+        t[1] = 5
+        t[2:4].mul_(2)
+    assert_same(x, plain)
+
+
+@on_ranks(4)
+@table(
+    "case",
+    {
+        "overlap across ranks": (lambda t: t.unfold(0, 3, 1).add_(1), "overlaps itself"),
+        "expanded": (lambda t: t[1].expand(3, 4).mul_(2), "more than one element"),
+        "shifted copy": (lambda t: t[1:].copy_(t[:-1]), "some elements of the input"),
+        "not linear": (lambda t: t[2:5].add_(1), "placement changes"),
+    },
+)
+def test_a_refused_write_changes_nothing(world, case):
+    write, message = case
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Shard(0), Partial()], world.mesh(2, 2))
+    with pytest.raises(RuntimeError, match=message):
+        write(x)
+    assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_autograd_refuses_what_it_does_on_a_plain_tensor(world):
+    x = world.place(world.numbered(6, 4).requires_grad_(), [Shard(0)])
+    with pytest.raises(RuntimeError, match="view of a leaf Variable"):
+        x[2:5].zero_()
+    with pytest.raises(RuntimeError, match="view of a leaf Variable"):
+        x.as_strided((3,), (7,)).zero_()
+    with pytest.raises(RuntimeError, match="multiple views"):
+        (x * 1).split(2)[1].zero_()
+    h = x * 1
+    squared = h[2:5] ** 2
+    h.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        squared.sum().backward()
+
+
+@on_ranks(2)
+def test_a_redistribute_that_does_nothing_is_an_alias(world):
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Shard(0)])
+    rows = x[2:5]
+    x.redistribute(placements=[Shard(0)]).add_(1), plain.add_(1)
+    rows.redistribute(placements=[Replicate()]).mul_(2), plain[2:5].mul_(2)
+    assert_same(x, plain)
+    assert_same(rows, plain[2:5])
+
+
+@on_ranks(2)
+def test_a_view_that_outlives_disable_raises_and_then_recovers(world):
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Shard(0)])
+    rows = x[2:5]
+    ds.disable()
+    x.add_(1), plain.add_(1)
+    for use in (lambda: rows + 1, rows.zero_, rows.full_tensor, rows.to_local):
+        with pytest.raises(ds.StridedError):
+            use()
+    ds.enable()
+    assert_same(rows, plain[2:5])
