@@ -1,0 +1,92 @@
+"""Runs random programs of views, writes, gradients and compile against plain tensors.
+
+    launch/run.sh fuzz --ranks 4 --seconds 60
+
+A failure is printed as a small program that reproduces it, and ends the run with status 1.
+"""
+
+import argparse
+import os
+import pprint
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from itertools import count
+
+import torch
+import torch.distributed as dist
+from fuzzing import programs, runner
+
+_REPRODUCTION = """\
+# Save this as launch/failure.py and start it with torchrun on {ranks} ranks.
+import torch.distributed
+from fuzzing.programs import Program
+from fuzzing.runner import run
+
+torch.distributed.init_process_group("gloo")
+run({program})
+"""
+
+
+def reproduction(program: programs.Program) -> str:
+    return _REPRODUCTION.format(ranks=dist.get_world_size(), program=pprint.pformat(program))
+
+
+def fuzz(options: argparse.Namespace) -> bool:
+    start = shown = time.monotonic()
+    for done in count(1):
+        program = programs.random_program(
+            options.seed * 10**9 + done, runner.meshes(), options.compiled
+        )
+        try:
+            runner.run(program)
+        except Exception:
+            print(f"\n{traceback.format_exc()}\n{reproduction(program)}", flush=True)
+            return False
+        now = time.monotonic()
+        over = torch.tensor(done == options.programs or now - start > options.seconds)
+        if done % 10 == 0 or done == options.programs:
+            dist.broadcast(over, src=0)
+            if dist.get_rank() == 0 and (over or now - shown > 5):
+                shown, end = now, "\n" if over or not sys.stdout.isatty() else "\r"
+                print(f"{done} programs right in {now - start:.0f} s", end=end, flush=True)
+            if over:
+                break
+    return True
+
+
+def _rank(rank: int, options: argparse.Namespace, folder: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=options.ranks,
+        timeout=timedelta(seconds=60),  # turns a hang into a failure
+    )
+    if not fuzz(options):
+        os._exit(1)
+    dist.destroy_process_group()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=60, help="the time budget")
+    parser.add_argument("--programs", type=int, help="stop after this many")
+    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--compiled", type=float, default=0.002, help="the share to compile")
+    options = parser.parse_args()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            torch.multiprocessing.spawn(_rank, (options, folder), nprocs=options.ranks)
+        except torch.multiprocessing.ProcessExitedException:
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

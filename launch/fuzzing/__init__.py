@@ -1,0 +1,1 @@
+"""Random programs of views, writes and reads, run on a DTensor and on a plain tensor."""

@@ -1,0 +1,169 @@
+"""Writes random programs as Python source, trying each line on a plain tensor as it goes."""
+
+import math
+import random
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+_SIZES = [1, 2, 3, 4, 4, 5, 6, 8, 8, 12]
+_DTYPES = ["float64"] * 6 + ["float32", "int64", "int16", "complex128"]
+_MODES = ["plain"] * 6 + ["grad"] * 3 + ["inference"]
+
+
+@dataclass
+class Program:
+    """`lines` start from `x` and name their views v1, v2, ... See `runner.run`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    mesh: tuple[int, ...]
+    placements: list[str]
+    mode: str  # plain, grad or inference
+    compiled: bool = False
+    keep_sharded: bool = False
+    transposed: bool = False  # the global strides
+    storage: str = "dense"  # of each local tensor: dense, offset, gapped or transposed
+    lines: list[str] = field(default_factory=list)
+
+    def start(self) -> torch.Tensor:
+        values = torch.arange(math.prod(self.shape)).to(getattr(torch, self.dtype))
+        if values.is_complex():
+            values = values * (1 + 2j)
+        values = values.view(self.shape)
+        return reversed_strides(values) if self.transposed else values.clone()
+
+
+def reversed_strides(tensor: torch.Tensor) -> torch.Tensor:
+    order = list(reversed(range(tensor.ndim)))
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+
+
+def random_program(seed: int, meshes: list[tuple[int, ...]], compiled_share: float) -> Program:
+    rng = random.Random(seed)
+    shape = tuple(rng.choice(_SIZES) for _ in range(rng.choice([1, 2, 2, 2, 3])))
+    mode, mesh, compiled = rng.choice(_MODES), rng.choice(meshes), rng.random() < compiled_share
+    dtype = "float64" if mode == "grad" or compiled else rng.choice(_DTYPES)
+    program = Program(
+        shape,
+        dtype,
+        mesh,
+        _placements(rng, shape, mesh, partial=dtype == "float64" and mode != "grad"),
+        "plain" if compiled and mode == "inference" else mode,
+        compiled,
+        keep_sharded=rng.random() < 0.3,
+        transposed=rng.random() < 0.15,
+        storage=rng.choice(["dense"] * 5 + ["offset", "gapped", "transposed"]),
+    )
+    _Writer(rng, program).write(rng.randint(2, 8))
+    return program
+
+
+def _placements(
+    rng: random.Random, shape: tuple[int, ...], mesh: tuple[int, ...], partial: bool
+) -> list[str]:
+    if len(mesh) == 2 and shape[0] % mesh[1] == 0 and rng.random() < 0.15:
+        return [f"StridedShard(0, split_factor={mesh[1]})", "Shard(0)"]  # FSDP2 over TP
+    options = [f"Shard({dim})" for dim in range(len(shape))] * 4 + ["Replicate()"]
+    return [rng.choice(options + ["Partial()"] * partial) for _ in mesh]
+
+
+class _Writer:
+    def __init__(self, rng: random.Random, program: Program) -> None:
+        self.rng, self.program = rng, program
+        start = program.start()
+        self.tracked = program.mode == "grad"
+        self.values: dict[str, Any] = {"x": start.requires_grad_() * 1 if self.tracked else start}
+        self.reinterpreted = False
+
+    def write(self, length: int) -> None:
+        rng, lines = self.rng, self.program.lines
+        while len(lines) < length:
+            name = rng.choice([*self.values, *list(self.values)[-1:] * 2])
+            action = rng.random()
+            if action < 0.55 or len(self.values) == 1:
+                line = f"v{len(self.values)} = {self._view(name, self.values[name])}"
+            elif action < 0.85:
+                line = self._mutation(name, self.values[name])
+            else:
+                line = "" if self.program.compiled else f"check({name})"
+            if line and self._runs(line):
+                lines.append(line)
+
+    def _runs(self, line: str) -> bool:
+        """A line is kept if a plain tensor accepts it, and every view can still be used."""
+        try:
+            with warnings.catch_warnings(action="error"):
+                exec(line, {"torch": torch, "check": id}, self.values)
+        except (RuntimeError, IndexError, UserWarning):
+            return False
+        return True
+
+    def _view(self, name: str, t: torch.Tensor) -> str:
+        rng = self.rng
+        if rng.random() < 0.2 and not self.reinterpreted:
+            return self._request(name, t)
+        if t.ndim == 0 or t.numel() == 0:
+            return f"{name}.unsqueeze(0)"
+        dim, other = rng.randrange(t.ndim), rng.randrange(t.ndim)
+        n, shape, before = t.shape[dim], list(t.shape), ":, " * dim
+        start, factor = rng.randrange(n), rng.choice([f for f in range(1, n + 1) if n % f == 0])
+        options = [
+            f"[{before}{start}:{rng.randint(start, n)}]",
+            f"[{before}{start}:]",
+            f"[{before}:{start + 1}]",
+            f"[{before}{start // 2}::{rng.randint(2, 3)}]",
+            f"[{before}{start}]",
+            f".transpose({dim}, {other})",
+            f".unsqueeze({dim})",
+            ".squeeze()",
+            f".expand{(2, *(3 if m == 1 else m for m in shape))}",
+            f".view({[*shape[:dim], factor, n // factor, *shape[dim + 1 :]]})",
+            f".view({[*shape[:dim], -1, *shape[dim + 2 :]]})",
+            ".view(-1)",
+            f".unfold({dim}, {rng.randint(1, min(n, 4))}, {rng.randint(1, 3)})",
+            f".diagonal({rng.randint(-1, 1)}, {dim}, {other})",
+        ]
+        if not self.tracked:  # autograd refuses these once their base is written
+            options += [f".split({factor}, {dim})[{start // factor}]", f".unbind({dim})[{start}]"]
+            options += [".detach()"] + [".data"] * (not self.program.compiled)
+        if t.is_complex():
+            options += [".conj()", ".imag"]
+        choice = rng.choice(options)
+        if self.program.dtype == "int64" and rng.random() < 0.05:
+            choice, self.reinterpreted = ".view(torch.int32)", True
+        return name + choice
+
+    def _request(self, name: str, t: torch.Tensor) -> str:
+        rng, room = self.rng, t.untyped_storage().nbytes() // t.element_size()
+        if rng.random() < 0.4:  # the geometry of another view
+            like = rng.choice([v for v in self.values.values() if v.dtype == t.dtype])
+            return (
+                f"{name}.as_strided({tuple(like.shape)}, {like.stride()}, {like.storage_offset()})"
+            )
+        size = tuple(rng.randint(1, 5) for _ in range(rng.randint(0, 3)))
+        stride = tuple(rng.randint(0, max(1, room // 4)) for _ in size)
+        reach = sum((n - 1) * s for n, s in zip(size, stride, strict=True))
+        return f"{name}.as_strided({size}, {stride}, {rng.randrange(max(room - reach, 1))})"
+
+    def _mutation(self, name: str, t: torch.Tensor) -> str:
+        rng, k = self.rng, self.rng.randint(2, 9)
+        options = [f"{name}.zero_()", f"{name}.fill_({k})", f"{name}[...] = {k}"]
+        addresses = torch.arange(t.untyped_storage().nbytes() // t.element_size())
+        if (
+            addresses.as_strided(t.shape, t.stride(), t.storage_offset()).unique().numel()
+            < t.numel()
+        ):
+            # Only a fill has a meaning here, and autograd gives none to that.
+            return "" if self.tracked else rng.choice(options)
+        options += [f"{name}.mul_(-2)", f"{name}.neg_()", f"{name}.copy_({name} * 3)"]
+        if "Partial()" not in self.program.placements:
+            options += [f"{name}.add_({k})"] * 2
+            if not self.tracked:
+                options += [f"torch.add({name}, {k}, out={name})"]
+                options += [f"torch._foreach_add_([{name}], {k})"] * (
+                    not t.is_conj() and not t.is_neg()
+                )
+        return rng.choice(options)
