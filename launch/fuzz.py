@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 from fuzzing import programs, runner
 
+import dtensor_strided as ds
+
 _REPRODUCTION = """\
 # Save this as launch/failure.py and start it with torchrun on {ranks} ranks.
 import torch.distributed
@@ -66,6 +68,7 @@ def _rank(rank: int, options: argparse.Namespace, folder: str) -> None:
         world_size=options.ranks,
         timeout=timedelta(seconds=60),  # turns a hang into a failure
     )
+    ds.enable()  # once, so that each program's own settings are quick to switch to
     if not fuzz(options):
         os._exit(1)
     dist.destroy_process_group()

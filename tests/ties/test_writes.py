@@ -20,9 +20,6 @@ WRITES = {
     "out": lambda t: torch.mul(t[:2], 3, out=t[3:5]),
     "view of a view": lambda t: t[1:5].detach().t().data[1:3, ::2].neg_(),
     "shifted": lambda t: t.as_strided((5, 4), (4, 1), 3).add_(1),
-    "fewer rows than ranks": lambda t: (
-        t.as_strided((2, 2), (8, 1), 8).add_(t[5, :2]).copy_(t[4:, 2:])
-    ),
     "band": lambda t: t.as_strided((3, 3), (5, 4)).mul_(2),
     "one column of windows": lambda t: t.unfold(0, 3, 1)[..., 2].add_(1),
     "filled windows": lambda t: t.unfold(0, 3, 2).fill_(9),
@@ -81,6 +78,15 @@ def test_optimizer_steps(world, options):
         torch.optim.Adam([whole, part], lr=0.5, betas=(0.5, 0.75), eps=0, **options).step()
     assert_same(x, plain)
     assert_same(*views)
+
+
+@on_ranks(4)
+def test_operands_reach_a_view_with_fewer_rows_than_ranks(world):
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Shard(0)])
+    for t in (x, plain):
+        t.as_strided((2, 2), (8, 1), 8).copy_(t[4:, 2:] * 3).add_(t[5, :2])
+    assert_same(x, plain)
 
 
 @on_ranks(2)

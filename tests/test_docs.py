@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import dtensor_strided as ds
+from tests.harness import on_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@on_ranks(2, timeout=180)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_code_blocks_run(world, page):
+    """The blocks assert what they show."""
+    if world.device != "cpu":
+        pytest.skip("the examples make CPU meshes")
+    ds.disable()
+    text, names = page.read_text(), {"__name__": "example"}
+    for block in BLOCK.finditer(text):
+        padding = "\n" * text.count("\n", 0, block.start(1))  # so that tracebacks name the line
+        exec(compile(padding + block[1], str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
