@@ -14,17 +14,7 @@ from ..roots import Root, as_root, root_of, set_root, stored_local, wrap, wrap_v
 from ..specs import Spec
 from ..via_views import layout_of
 from . import rules
-from .tie import (
-    Tie,
-    Write,
-    commit,
-    deferral,
-    deferred,
-    prepare,
-    refresh,
-    refresh_soon,
-    require_enabled,
-)
+from .tie import Tie, Write, commit, deferral, deferred, prepare, refresh, refresh_soon
 
 # The ops whose handlers take a tied view as it is. `views` fills this in.
 view_handlers: dict[Op, Handler] = {}
@@ -45,9 +35,7 @@ class TiedDTensor(DTensor):
     def _local_tensor(self) -> torch.Tensor:
         # Whatever reads the values comes through here, inside torch's dispatch or not.
         local = stored_local(self)
-        if self._tie is not None and not _only_inspected(local):
-            refresh([self._tie])
-        return local
+        return local if _only_inspected(local) else current_local(self)
 
     @_local_tensor.setter
     def _local_tensor(self, local: torch.Tensor) -> None:
@@ -93,12 +81,13 @@ class TiedDTensor(DTensor):
 
     def to_local(self, *, grad_placements: Any = None) -> torch.Tensor:
         self._require_current("to_local()")
+        current_local(self)
         with deferred():
             return super().to_local(grad_placements=grad_placements)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         settle_autograd(self)
-        refresh([self._tie] if self._tie else [])
+        current_local(self)
         return super().redistribute(*args, **kwargs)
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
@@ -119,8 +108,12 @@ class TiedDTensor(DTensor):
         return super().__repr__()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        require_enabled()  # the patched DTensor does the rest, as it does for `deepcopy`
+        current_local(self)
         return super().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        current_local(self)
+        return super().__deepcopy__(memo)
 
     def _require_current(self, action: str) -> None:
         """For what users call on one rank alone, where a collective would hang."""
@@ -137,6 +130,13 @@ class TiedDTensor(DTensor):
 
 def tie_of(tensor: DTensor) -> Tie | None:
     return tensor._tie if isinstance(tensor, TiedDTensor) else None
+
+
+def current_local(tensor: DTensor) -> torch.Tensor:
+    """The local tensor with its present values: a collective if it is out of date."""
+    if isinstance(tensor, TiedDTensor):
+        refresh([tensor._tie] if tensor._tie else [])
+    return stored_local(tensor)
 
 
 def tied_in(tree: Any) -> list[Any]:

@@ -19,7 +19,7 @@ from ..sharding.layout import Layout
 from ..sharding.overlap import overlaps
 from ..sharding.solver import solve
 from ..specs import Placements
-from ..ties.tensor import view_handlers
+from ..ties.tensor import current_local, view_handlers
 from ..via_views import checked_request, layout_of, run_chain
 from . import routes
 from .scatter import spread
@@ -70,12 +70,12 @@ class _Pick(torch.autograd.Function):
         placements = specs.window_placements(base.placements, place.window_placements)
         size = place.window.size
         spec = specs.make_spec(base.device_mesh, placements, Layout.contiguous(size), base.dtype)
-        root = Root(specs.with_layout(base._spec, place.base), base._local_tensor)
+        root = Root(specs.with_layout(base._spec, place.base), current_local(base))
         route = routes.route(root.spec, place.base.offset, place.window, spec)
         with below_autograd():
             plain = wrap(root.local, root.spec)
             (view,) = routes.follow(plain, root, [routes.Wanted(route, spec, 0)], addressed=False)
-            return wrap(view._local_tensor.clone(memory_format=torch.contiguous_format), spec)
+            return wrap(current_local(view).clone(memory_format=torch.contiguous_format), spec)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:

@@ -13,7 +13,7 @@ from ..roots import Root, offset_of, root_of, stored_local, wrap, wrap_view
 from ..sharding.chain import Unfold
 from ..sharding.solver import solve
 from ..ties.kinds import outside_mesh
-from ..ties.tensor import make_view, tie_of
+from ..ties.tensor import current_local, make_view, tie_of
 from ..via_views import layout_of, run_chain
 from . import memo, routes, stock
 from .notes import note_placements
@@ -226,6 +226,6 @@ def _unsafe_view_handler() -> Handler:
     def handler(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
         """A view of a temporary, which autograd and compile take for a new tensor."""
         result = view(aten.view.default, args, kwargs)
-        return wrap(result._local_tensor, result._spec)
+        return wrap(current_local(result), result._spec)
 
     return handler
