@@ -38,7 +38,11 @@ def test_the_result_is_as_strideds_from_ordinary_views(data):
     assert torch.equal(got, expected)
 
 
-@pytest.mark.parametrize("ops", [ALL, (), *([name] for name in sorted(ALL))], ids=str)
+@pytest.mark.parametrize(
+    "ops",
+    [ALL, (), *([name] for name in sorted(ALL))],
+    ids=lambda ops: "+".join(sorted(ops)) or "none",
+)
 @pytest.mark.parametrize("size", [(), (0,), (2, 3)])
 def test_the_identity_is_a_new_view(size, ops):
     x = torch.zeros(size)
