@@ -17,6 +17,7 @@ PATHS = {
     "eval_frame": "torch._C._dynamo.eval_frame",
     "describe_tensor": "torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor",
     "call_user_compiler": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+    "capture": "torch._dynamo.convert_frame:fullgraph_capture",
     "compile_subgraph": "torch._dynamo.output_graph:OutputGraph.compile_subgraph",
     "overlapping_tensors": "torch._C._dynamo.guards:compute_overlapping_tensors",
     "trace_tensor_method": "torch._dynamo.variables.tensor:TensorVariable.call_method",

@@ -1,4 +1,4 @@
-"""Mends two faults of torch's compiler, for the length of one compilation."""
+"""Mends three faults of torch's compiler, for the length of one compilation."""
 
 from functools import cache
 from pkgutil import resolve_name
@@ -20,6 +20,13 @@ _SCATTERS = (
     aten.select_scatter.default,
     aten.slice_scatter.default,
 )
+# The collectives of a redistribution that take an int, and a type that can carry their booleans.
+_CARRIERS = {
+    "_c10d_functional.all_gather_into_tensor.default": torch.uint8,
+    "_c10d_functional.broadcast.default": torch.uint8,
+    "_c10d_functional.reduce_scatter_tensor.default": torch.int32,
+    "_dtensor.shard_dim_alltoall.default": torch.uint8,
+}
 
 
 def mend_plain_as_strided(patches: Patches) -> None:
@@ -27,9 +34,9 @@ def mend_plain_as_strided(patches: Patches) -> None:
     patches.wrap("functionalize", _as_strided_on_root)
 
 
-def mend_scatters(patches: Patches) -> None:
-    patches.wrap("capture_joint_graph", _densify_scatter_bases)
-    patches.wrap("capture_forward_graph", _densify_scatter_bases)
+def mend_traced_graphs(patches: Patches) -> None:
+    patches.wrap("capture_joint_graph", _mend_captured)
+    patches.wrap("capture_forward_graph", _mend_captured)
 
 
 def _as_strided_on_root(
@@ -60,18 +67,18 @@ def _can_restate(view: torch.Tensor, root: torch.Tensor) -> bool:
     return traits[0] == traits[1] and guard_or_false(filled) and _torch.is_dense(root)
 
 
-def _densify_scatter_bases(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """Eager scatters into a dense copy of an expanded base, where inductor may write in place.
-
-    The copy goes into the graph, so that inductor's caches and passes need no change.
-    """
+def _mend_captured(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """The mends go into the graph, so that inductor's caches and passes need no change."""
     captured = stock(*args, **kwargs)
     for module in captured[0].modules():
         if isinstance(module, GraphModule):
-            scatters = [node for node in module.graph.nodes if _scatters_into_expanded(node)]
-            if scatters and _inductor_writes_into_expanded():
-                for node in scatters:
+            count = len(module.graph.nodes)
+            for node in list(module.graph.nodes):
+                if _scatters_into_expanded(node) and _inductor_writes_into_expanded():
                     _copy_base(node)
+                elif str(node.target) in _CARRIERS and node.meta["val"].dtype == torch.bool:
+                    _send_as_integers(node)
+            if len(module.graph.nodes) != count:
                 module.recompile()
     return captured
 
@@ -87,13 +94,38 @@ def _scatters_into_expanded(node: Node) -> bool:
 
 
 def _copy_base(scatter: Node) -> None:
-    base = scatter.all_input_nodes[0]
+    """Eager scatters into a dense copy of an expanded base, where inductor may write in place."""
     with scatter.graph.inserting_before(scatter):
-        copy = scatter.graph.call_function(aten.clone.default, (base,))
-    with base.meta["val"].fake_mode:
-        copy.meta = scatter.meta | {"val": base.meta["val"].clone()}
-    copy.meta.pop("unbacked_bindings", None)
-    scatter.update_arg(0, copy)
+        scatter.update_arg(0, _call(scatter, aten.clone.default, scatter.all_input_nodes[0]))
+
+
+def _send_as_integers(collective: Node) -> None:
+    """Inductor promotes booleans with the group's size to int64, and then reads them as bool."""
+    graph, carrier = collective.graph, _CARRIERS[str(collective.target)]
+    convert = torch.ops.prims.convert_element_type.default
+    with graph.inserting_before(collective):
+        collective.update_arg(0, _call(collective, convert, collective.all_input_nodes[0], carrier))
+    waits = [user for user in collective.users if "wait_tensor" in str(user.target)]
+    for node in (collective, *waits):
+        with node.meta["val"].fake_mode:
+            node.meta["val"] = node.meta["val"].to(carrier)
+        node.meta.pop("tensor_meta", None)
+    for result in waits or [collective]:
+        users = list(result.users)
+        with graph.inserting_after(result):
+            booleans = _call(result, convert, result, torch.bool)
+        for user in users:
+            user.replace_input_with(result, booleans)
+
+
+def _call(like: Node, op: Op, source: Node, *args: Any) -> Node:
+    """A new node, in the pass and the checkpointed region of `like`."""
+    node = like.graph.call_function(op, (source, *args))
+    with source.meta["val"].fake_mode:
+        node.meta = like.meta | {"val": op(source.meta["val"], *args)}
+    for stale in ("unbacked_bindings", "tensor_meta"):
+        node.meta.pop(stale, None)
+    return node
 
 
 @cache

@@ -1,12 +1,15 @@
 """What surrounds each compiled graph that has DTensors: its checks, and its epilogue."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from .. import _torch, settings, specs
 from ..errors import StridedError
@@ -19,6 +22,9 @@ from .hoisting import Epilogue, hoist_views, storage_of, value_of
 from .tied_inputs import run_with_ties
 
 Compiled = Callable[..., Any]
+Compiler = Callable[[Callable[[], Compiled]], Compiled]
+
+_compilers: WeakKeyDictionary[GraphModule, Compiler] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
@@ -26,39 +32,91 @@ def install(patches: Patches) -> None:
 
 
 def _compile(stock: Any, output_graph: Any, module: GraphModule, examples: list[Any]) -> Compiled:
+    # Dynamo compiles a module again for each `specialize_on`, when its tracing state is gone.
+    if module not in _compilers:
+        _compilers[module] = _prepare(output_graph, module, examples)
+    return _compilers[module](partial(stock, output_graph, module, examples))
+
+
+def _prepare(output_graph: Any, module: GraphModule, examples: list[Any]) -> Compiler:
     nodes = [node for m in module.modules() if isinstance(m, GraphModule) for node in m.graph.nodes]
     has_dtensors = any(storage_of(node) for node in nodes)
-    if output_graph.export or not (has_dtensors or settings.settings().plain_tensors):
-        return stock(output_graph, module, examples)
-    inputs = module.graph.find_nodes(op="placeholder")
-    dtensors = {at: node for at, node in enumerate(inputs) if storage_of(node)}
-    written = [at for at, node in dtensors.items() if write_count(value_of(node).untyped_storage())]
-    tied = [at for at in dtensors if isinstance(examples[at], TiedDTensor)]
+    plain_tensors = settings.settings().plain_tensors
+    if output_graph.export or not (has_dtensors or plain_tensors):
+        return operator.call
+    twins, inputs = _twins(module), _unboxed(examples)
+    dtensors = [at for at, twin in enumerate(twins) if isinstance(twin, DTensor)]
+    written = [at for at in dtensors if write_count(twins[at].untyped_storage())]
+    tied = [at for at in dtensors if isinstance(inputs[at], TiedDTensor)]
 
     guards.guard_settings(output_graph)
-    epilogue = hoist_views(module)
-    _check_remaining_aliases(module, [storage_of(inputs[at]) for at in tied])
+    runs_alone = _runs_alone(output_graph)
+    if runs_alone and set(tied) & set(written):
+        raise StridedError(
+            "a graph that is captured or compiled ahead of time cannot write to an input that is a "
+            "view across ranks. Take the view inside the function."
+        )
+    epilogue = None if runs_alone else hoist_views(module)
+    _check_remaining_aliases(module, [twins[at].untyped_storage()._cdata for at in tied])
+    tag = guards.cache_tag(output_graph, has_dtensors)
+    writes_view = any(inputs[at].requires_grad and inputs[at]._is_view() for at in written)
 
-    with Patches() as patches:
-        tag = guards.cache_tag(output_graph, has_dtensors)
-        patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
-        if any(examples[at].requires_grad and examples[at]._is_view() for at in written):
-            # Torch guesses that a written input gets no gradient, but a view is written for its
-            # base to be used.
-            guess = {"disable_guess_zero_tangent_for_mutated_input_subclass": True}
-            patches.enter_context(_torch.aot_config.patch(guess))
-        faults.mend_scatters(patches)
-        if settings.settings().plain_tensors:
-            faults.mend_plain_as_strided(patches)
-        compiled = stock(output_graph, module, examples)
-    if not (tied or written or epilogue):
+    def compiler(compile_graph: Callable[[], Compiled]) -> Compiled:
+        with Patches() as patches:
+            patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+            if writes_view:
+                # Torch guesses that a written input gets no gradient, but a view is written for its
+                # base to be used.
+                guess = {"disable_guess_zero_tangent_for_mutated_input_subclass": True}
+                patches.enter_context(_torch.aot_config.patch(guess))
+            faults.mend_traced_graphs(patches)
+            if plain_tensors:
+                faults.mend_plain_as_strided(patches)
+            compiled = compile_graph()
+        if not (tied or written or epilogue):
+            return compiled
+        return _linked(compiled, dtensors, tied, written, epilogue)
+
+    return compiler
+
+
+def _twins(module: GraphModule) -> Sequence[Any]:
+    return _unboxed([_twin(node) for node in module.graph.find_nodes(op="placeholder")])
+
+
+def _twin(node: Node) -> Any:
+    """The stand-ins in a list are not those that were traced, which each come from a `getitem`."""
+    if type(value := value_of(node)) is not list:
+        return value
+    traced = {user.args[1]: value_of(user) for user in node.users}
+    return [traced.get(at) for at in range(len(value))]
+
+
+def _unboxed(args: Sequence[Any]) -> Sequence[Any]:
+    """Compiled autograd passes its tensors in one list, ahead of the other arguments."""
+    return [*args[0], *args[1:]] if args and type(args[0]) is list else args
+
+
+def _boxed(compiled: Compiled, args: Sequence[Any]) -> Compiled:
+    """`compiled`, as a function of ``_unboxed(args)``."""
+    if type(args[0]) is not list:
         return compiled
-    return _linked(compiled, list(dtensors), tied, written, epilogue)
+    count = len(args[0])
+    return lambda *flat: compiled(list(flat[:count]), *flat[count:])
 
 
-def _check_remaining_aliases(module: GraphModule, tied: list[int | None]) -> None:
+def _runs_alone(output_graph: Any) -> bool:
+    """Whether the graph may be run without the function that `_compile` returns for it.
+
+    Graph capture and `aot_compile` keep the module, and precompile stores the backend's result.
+    """
+    captures = getattr(output_graph.compiler_fn, "__module__", None) == _torch.capture.__module__
+    return captures or output_graph.package is not None
+
+
+def _check_remaining_aliases(module: GraphModule, tied: list[int]) -> None:
     """Views made inside a subgraph, or reshaped in place, stay outputs of the graph."""
-    inputs = [storage_of(node) for node in module.graph.find_nodes(op="placeholder")]
+    inputs = [t.untyped_storage()._cdata for t in _twins(module) if isinstance(t, DTensor)]
     outputs = [node for node in module.graph.output_node().all_input_nodes if storage_of(node)]
     for node in outputs:
         view = value_of(node)
@@ -70,8 +128,8 @@ def _check_remaining_aliases(module: GraphModule, tied: list[int | None]) -> Non
         if (crosses and len(siblings) > 1) or storage_of(node) in tied:
             raise StridedError(
                 "a compiled graph cannot keep a returned view that crosses ranks tied to its base, "
-                "if the view is made inside a higher-order op or reshaped in place. Return a "
-                "clone() of the view, or take the view outside."
+                "if the view is made inside a higher-order op, reshaped in place or compiled ahead "
+                "of time. Return a clone() of the view, or take the view outside."
             )
 
 
@@ -85,8 +143,11 @@ def _linked(
     @untraced
     def run(*args: Any) -> Any:
         if written:
-            _check_written_aliases(args, dtensors, written)
-        outputs = run_with_ties(compiled, args, tied, written) if live or tied else compiled(*args)
+            _check_written_aliases(_unboxed(args), dtensors, written)
+        if tied or (live and written):
+            outputs = run_with_ties(_boxed(compiled, args), _unboxed(args), tied, written)
+        else:
+            outputs = compiled(*args)
         return epilogue(args, outputs) if epilogue else outputs
 
     return run

@@ -46,7 +46,7 @@ def _context(entries: Any, offset: int, offset_in_root: int) -> _Context:
 
 
 def _unflatten(stock: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> DTensor:
-    tensor = stock(inner, context, size, stride)
+    tensor = _rebuild(stock, inner, context, size, stride)
     if not isinstance(context, _Context):
         return tensor
     # A graph serves inputs at any offset, so its outputs can only say how far in they start.
@@ -58,6 +58,16 @@ def _unflatten(stock: Any, inner: dict[str, Any], context: Any, size: Any, strid
     if traced:
         vars(shifted)["_strided_start"] = offset - context.offset_in_root
     return shifted.requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+
+
+def _rebuild(stock: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> DTensor:
+    """Torch cannot rebuild the strided shard of a flattened dim, which has a shard order too."""
+    placements, meta, order, requires_grad = context
+    if order is None or not any(isinstance(p, _torch.StridedShard) for p in placements):
+        return stock(inner, context, size, stride)
+    tensor = stock(inner, (placements, meta, None, requires_grad), size, stride)
+    tensor._spec.use_strided_shard_as_shard_order, tensor._spec.shard_order = False, order
+    return tensor
 
 
 def _describe(stock: Any, describer: Any, tensor: torch.Tensor, **options: Any) -> Any:

@@ -1,16 +1,17 @@
-"""Two faults of torch's compiler: mended for DTensor always, and for plain tensors on request."""
+"""Faults of torch's compiler: mended for DTensor always, and for plain tensors on request."""
 
 import subprocess
 import sys
 
 import pytest
 import torch
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import dtensor_strided as ds
-from tests.harness import on_ranks
+from tests.harness import assert_same, on_ranks
 
-from .common import backends, check, compiled
+from .common import backends, check, compiled, whole
 
 
 def write_beside_the_diagonal(a):
@@ -110,3 +111,32 @@ def test_scatters_into_an_expanded_plain_tensor(pytestconfig):
         check=False,
     )
     assert run.returncode == 0, run.stderr
+
+
+@on_ranks(2)
+def test_collectives_of_booleans_on_inductor(world):
+    def program(x):
+        mask = x.detach() > 7
+        if isinstance(x, DTensor):
+            moved = mask.redistribute(placements=[Shard(1)])
+            reduced = mask.any(0).redistribute(placements=[Shard(0)])
+            return x.full_tensor().masked_fill(mask.full_tensor(), 0), moved, reduced
+        return x.masked_fill(mask, 0), mask, mask.any(0)
+
+    plain = world.numbered(2, 6).requires_grad_()
+    x = world.place(plain, [Shard(0)])
+    got, want = compiled(program, "inductor")(x), program(plain)
+    torch.testing.assert_close([whole(t) for t in got], list(want), rtol=0, atol=0)
+    got[0].sum().backward(), want[0].sum().backward()
+    assert_same(x.grad, plain.grad)
+
+
+@on_ranks(2)
+def test_a_gathered_mask_that_is_saved_for_backward_on_inductor(world):
+    def region(x):
+        future = torch.ones_like(x, dtype=torch.bool).triu(1)  # which gathers it
+        return x.masked_fill(future, 0) * x[1]
+
+    program = lambda x: (checkpoint(region, x, use_reentrant=False),)
+    plain = world.numbered(2, 4, 4).requires_grad_()
+    check(world, compiled(program, "inductor"), program, plain, [Shard(0)])

@@ -154,3 +154,16 @@ def test_views_reshaped_in_place(world):
         return h, h[:, 1:].t_(), h[:, 2].unsqueeze_(0)
 
     check(world, compiled(program), program, world.numbered(5, 6), [Shard(0)])
+
+
+@on_ranks(2)
+@both_modes
+@pytest.mark.parametrize("shape", [(4, 6), (3, 5)], ids=str)
+def test_a_flattened_inner_shard(world, backend, grad, shape):
+    plain = world.numbered(*shape).requires_grad_(grad)
+    program = lambda x: (x.view(-1), x.view(-1) * 2)
+    check(world, compiled(program, backend), program, plain, [Shard(1)])
+
+    use = lambda flat: (flat * 2, (flat + 1).view(shape) * 2, flat[2:9] * 2)
+    function = compiled(use, backend)
+    check(world, lambda x: function(x.view(-1)), lambda x: use(x.view(-1)), plain, [Shard(1)])
