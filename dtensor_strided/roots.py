@@ -112,7 +112,7 @@ def install(patches: Patches) -> None:
 
 
 def as_root(view: DTensor) -> DTensor:
-    """An ordinary DTensor over the same local tensor, with the attributes that the user gave `view`."""
+    """An ordinary DTensor over the same local tensor, with the user's attributes."""
     result = wrap(view._local_tensor, view._spec)
     own = ("_tie", "_strided_root")
     vars(result).update({name: value for name, value in vars(view).items() if name not in own})
@@ -121,16 +121,16 @@ def as_root(view: DTensor) -> DTensor:
 
 def _reduce(stock: Any, tensor: DTensor, protocol: int) -> Any:
     """Torch saves and copies a wrapper only at offset 0, so a view goes as a root of its own."""
-    return stock(as_root(tensor) if _is_view(tensor) else tensor, protocol)
+    return stock(as_root(tensor) if is_view(tensor) else tensor, protocol)
 
 
 def _deepcopy(stock: Any, tensor: DTensor, memo: dict[int, Any]) -> Any:
-    if not (_is_view(tensor) and tensor.is_leaf):
+    if not (is_view(tensor) and tensor.is_leaf):
         return stock(tensor, memo)
     root = as_root(tensor)
     root.grad = tensor.grad
     return copy.deepcopy(root, memo)
 
 
-def _is_view(tensor: DTensor) -> bool:
+def is_view(tensor: DTensor) -> bool:
     return bool(getattr(tensor, "_strided_root", None) or offset_of(tensor))

@@ -11,6 +11,7 @@ PATHS = {
         f"{_TENSOR}._dtensor_spec:DTensorSpec._maybe_convert_StridedShard_to_shard_order"
     ),
     "StridedShard": f"{_TENSOR}.placement_types:_StridedShard",
+    "MaskPartial": f"{_TENSOR}.placement_types:_MaskPartial",
     "OpSchema": f"{_TENSOR}._op_schema:OpSchema",
     "local_slot": f"{_TENSOR}:DTensor._local_tensor",
     "dispatcher": _DISPATCHER,
@@ -35,6 +36,12 @@ PATHS = {
     "is_tracing": "torch.distributed._functional_collectives:_are_we_tracing",
     "reset_fsdp_param": (
         "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.reset_sharded_param"
+    ),
+    "finish_fsdp_backward": (
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.post_backward"
+    ),
+    "stage_tensor": (
+        "torch.distributed.checkpoint._state_dict_stager:StateDictStager._offload_tensor"
     ),
     "load_checkpoint": "torch.distributed.checkpoint.state_dict_loader:_load_state_dict",
     "optimizer_foreach_types": "torch.optim.optimizer:_foreach_supported_types",

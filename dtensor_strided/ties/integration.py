@@ -8,16 +8,20 @@ from torch.distributed.tensor import DTensor
 
 from .. import _torch
 from ..patching import Patches, untraced
-from ..roots import make_root, stored_local
+from ..roots import as_root, is_view, make_root, set_geometry, stored_local
+from ..via_views import layout_of
 from .rules import count_writes
-from .tensor import TiedDTensor, alias_of, settle_autograd, tie_of, write_to
+from .tensor import TiedDTensor, alias_of, current_local, settle_autograd, tie_of, write_to
 from .tie import commit, live, prepare, refresh
 
 
 def install(patches: Patches) -> None:
     patches.wrap("redistribute_forward", _redistribute)
     patches.wrap("load_checkpoint", _load_checkpoint)
+    patches.wrap("stage_tensor", _stage_tensor)
     patches.wrap("reset_fsdp_param", _reset_fsdp_param)
+    patches.wrap("finish_fsdp_backward", _finish_fsdp_backward)
+    patches.set(DTensor, "data", property(torch.Tensor.data.__get__, _set_data))  # type: ignore[attr-defined]
     # Dynamo knows `alias = MyFunction.apply` by comparing the two, so a Python `apply` must stay.
     function = torch.autograd.Function
     holder = function.__mro__[1] if "apply" in vars(function) else function
@@ -56,6 +60,32 @@ def _dtensors_in(value: Any) -> Iterator[DTensor]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _dtensors_in(item)
+
+
+def _stage_tensor(stock: Any, stager: Any, tensor: Any, memo: Any, *args: Any, **named: Any) -> Any:
+    """An asynchronous save copies a tensor attribute by attribute."""
+    if isinstance(tensor, DTensor) and is_view(tensor):
+        current_local(tensor)
+        tensor = as_root(tensor)
+        memo.setdefault(id(memo), []).append(tensor)  # the memo knows it by id, so keep it alive
+    return stock(stager, tensor, memo, *args, **named)
+
+
+def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
+    """Torch keeps the local tensor, so the storage that counts its writes must stay as well."""
+    before = alias_of(tensor)
+    torch.Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+    if tensor.shape == before.shape and tensor.device == before.device:
+        _torch.share_storage(tensor, before)
+        set_geometry(tensor, layout_of(before))
+
+
+def _finish_fsdp_backward(stock: Any, group: Any, *args: Any, **kwargs: Any) -> None:
+    """FSDP2 accumulates gradients straight into local tensors."""
+    stock(group, *args, **kwargs)
+    if live:
+        gradients = (param.sharded_param.grad for param in group.fsdp_params)
+        count_writes(gradient for gradient in gradients if gradient is not None)
 
 
 def _reset_fsdp_param(stock: Any, fsdp_param: Any) -> None:

@@ -12,7 +12,7 @@ from ..errors import StridedError
 from ..patching import Op
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
-from ..specs import shard_dim
+from ..specs import Spec, shard_dim
 from ..via_views import layout_of
 from .tie import count_write
 
@@ -119,14 +119,13 @@ def placed_like(operand: DTensor, target: DTensor) -> DTensor:
     )
 
 
-def check_unchanged(op: Op, pairs: list[tuple[DTensor, DTensor]]) -> None:
-    for view, twin in pairs:
-        if twin.placements != view.placements or twin._spec.shape != view._spec.shape:
-            raise StridedError(
-                f"{op} would turn a view of size {tuple(view.shape)} and placements "
-                f"{view.placements} into {tuple(twin._spec.shape)} and {twin.placements}, which "
-                "its base cannot follow. Compute the result, then copy_() it into the view."
-            )
+def check_unchanged(op: Op, view: Spec, result: Spec) -> None:
+    if result.placements != view.placements or result.shape != view.shape:
+        raise StridedError(
+            f"{op} would turn a view of size {tuple(view.shape)} and placements "
+            f"{view.placements} into {tuple(result.shape)} and {result.placements}, which "
+            "its base cannot follow. Compute the result, then copy_() it into the view."
+        )
 
 
 def _dtensors(tree: Any) -> list[DTensor]:

@@ -179,16 +179,19 @@ def _run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for call in calls:
             op(*call[0], **call[1])
         return None
-    rules.check_overlap(op, args, kwargs, written)
+    # Other ranks may hold an ordinary DTensor where this one holds a tie that sends nothing.
+    tied = tied_in((args, kwargs))
+    crossing = {id(t) for t in tied if t._tie is not None and t._tie.needs_other_ranks}
+    if crossing:
+        rules.check_overlap(op, args, kwargs, written)
     traits = rules.write_traits(op) if written else {}
     writes = [(t._tie, write_to(t, **traits)) for t in tied_in(written) if t._tie is not None]
-    tied = tied_in((args, kwargs))
     read = [t._tie for t in tied if t._tie is not None and not any(t is w for w in written)]
     refresh(read + [needed for tie, write in writes for needed in prepare(tie, write)])
 
     twins = {id(t): wrap(stored_local(t), t._spec) for t in tied}
     plain_args, plain_kwargs = _torch.pytree.tree_map(lambda t: twins.get(id(t), t), (args, kwargs))
-    if len(written) == 1 and id(written[0]) in twins and rules.is_elementwise(op):
+    if len(written) == 1 and id(written[0]) in crossing and rules.is_elementwise(op):
         target = twins[id(written[0])]
         with torch.no_grad():
             plain_args = _torch.pytree.tree_map_only(
@@ -196,7 +199,8 @@ def _run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             )
     try:
         result = op(*plain_args, **plain_kwargs)
-        rules.check_unchanged(op, [(t, twins[id(t)]) for t in tied_in(written)])
+        for view in tied_in(written):
+            rules.check_unchanged(op, view._spec, twins[id(view)]._spec)
     except BaseException:
         for tie, _ in writes:
             tie.invalidate()

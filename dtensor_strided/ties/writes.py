@@ -7,9 +7,11 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from .. import _torch
+from ..errors import StridedError
 from ..patching import Handler, Op, Patches, run_stock, untraced
+from ..roots import is_view
 from ..specs import real_mesh, with_placements
-from .rules import count_writes, written_arguments, written_tensors
+from .rules import check_unchanged, count_writes, written_arguments, written_tensors
 from .tie import deferred, live
 
 aten = torch.ops.aten
@@ -20,6 +22,7 @@ _NEUTRAL = {"sum": 0, "product": 1}
 def install(patches: Patches) -> None:
     _watch_dispatch_tail(patches)
     patches.handle({aten.fill_.Scalar: _fill, aten.fill_.Tensor: _fill})
+    patches.handle({aten.eye.out: _eye, aten.eye.m_out: _eye})
     known = {*_torch.strategies, *_torch.single_dim_strategies, *_torch.current("handlers")}
     patches.handle({op: _watched(op) for op in known if _escapes_tail(op)})
     patches.wrap((DTensor, "__setitem__"), _set_item)
@@ -40,6 +43,8 @@ def _watch_dispatch_tail(patches: Patches) -> None:
     stock = FunctionType(tail.__code__, tail.__globals__, tail.__name__, tail.__defaults__)
 
     def noting_tail(dispatcher: Any, op: Op, args: Any, kwargs: Any, *rest: Any) -> Any:
+        if rest[1].needs_redistribute:
+            _check_not_lost(op, args, kwargs, rest[1].output_spec)
         note_writes(op, args, kwargs)
         return stock(dispatcher, op, args, kwargs, *rest)
 
@@ -50,6 +55,13 @@ def _watch_dispatch_tail(patches: Patches) -> None:
     patches.set(_torch.dispatcher, "_strided_tail", noting_tail)
     patches.callback(setattr, tail, "__code__", tail.__code__)
     tail.__code__ = trampoline.__code__
+
+
+def _check_not_lost(op: Op, args: Any, kwargs: Any, result: Any) -> None:
+    """For a few ops torch redistributes the target itself, and so writes to a copy of it."""
+    written = written_tensors(op, args, kwargs)
+    if len(written) == 1 and is_view(written[0]) and isinstance(result, _torch.DTensorSpec):
+        check_unchanged(op, written[0]._spec, result)
 
 
 def _escapes_tail(op: Op) -> bool:
@@ -82,6 +94,8 @@ def _fill(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor
     if not isinstance(target, DTensor):
         return target.fill_(value)
     for mesh_dim, placement in enumerate(target.placements):
+        if placement.is_partial() and type(placement) is not Partial:
+            raise StridedError(f"cannot fill a tensor that is {placement}; redistribute it first")
         if type(placement) is Partial and placement.reduce_op in _NEUTRAL:
             place = real_mesh(target._spec).get_coordinate()
             if place is not None and place[mesh_dim] != 0:
@@ -89,6 +103,17 @@ def _fill(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor
     target._local_tensor.fill_(value)
     note_writes(op, args, kwargs)
     return target
+
+
+@untraced
+def _eye(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    """Torch resizes the local tensor to the global size, over the elements next to a view."""
+    out = kwargs["out"]
+    if out.shape != (args[0], args[-1]):
+        raise StridedError(f"eye cannot resize a DTensor of size {tuple(out.shape)}")
+    with deferred():
+        out.zero_().diagonal().fill_(1)
+    return out
 
 
 def _set_item(stock: Any, tensor: DTensor, index: Any, value: Any) -> None:

@@ -209,6 +209,8 @@ def take_alias(source: Any, op: Op) -> DTensor:
     local = local.detach() if op is _DETACH else op._op(local)
     spec, offset = source._spec, source.storage_offset()
     if root := getattr(source, "_strided_root", None):
+        if tie_of(source) and _becomes_grad():
+            return wrap(current_local(source), spec)
         return make_view(source, local, spec, offset, root, tie_of(source))
     # An alias of a root is a root, so the entries of a state dict carry nothing extra.
     simple = type(local) is torch.Tensor and not torch.is_inference_mode_enabled()
@@ -217,6 +219,12 @@ def take_alias(source: Any, op: Op) -> DTensor:
         _torch.share_storage(view, source)
         return view
     return wrap_view(source, local, spec, offset)
+
+
+def _becomes_grad() -> bool:
+    """A leaf keeps the view that a backward formula made, which must then not go out of date."""
+    node = _torch.current_node()
+    return node is not None and node.name().endswith("AccumulateGrad")
 
 
 def _unsafe_view_handler() -> Handler:

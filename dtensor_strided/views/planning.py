@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import Replicate
 
-from .. import specs
+from .. import _torch, specs
+from ..errors import StridedError
 from ..log import logger
 from ..patching import Op
 from ..settings import settings
@@ -112,6 +113,10 @@ def _plan(question: _Question) -> ViewPlan:
         local_size = view.sharding.local_size(view.layout.size, me) if me is not None else ()
         in_place = Request(root, view).is_in_place()
         results, call = (results, (call[0], (local_size,))) if in_place else (None, None)
+    if results and _is_reordered(spec) and not _is_reordered(results[0]):
+        call = None  # the result's spec has lost the order of the shards
+    for layout in layouts:
+        check_masks(spec, layout)
     if results is None or (keep_sharded and call is None):
         chosen = [own_placements(root, target, spec.placements) for target in logical]
         results = [_result(spec, *pair) for pair in zip(chosen, layouts, strict=True)]
@@ -128,6 +133,25 @@ def _plan(question: _Question) -> ViewPlan:
     )
 
 
+def check_masks(source: Spec, result: Layout) -> None:
+    """The Partial that `embedding` gives keeps a mask, which no view of the rows would follow."""
+    if any(isinstance(p, _torch.MaskPartial) for p in source.placements):
+        *rows, (n, stride) = specs.layout_in(source).dims or [(1, 1)]
+        within_row = (
+            Layout.of_dims(result.dims[len(rows) :], result.offset).last <= (n - 1) * stride
+        )
+        if result.dims[: len(rows)] != rows or not within_row:
+            raise StridedError(
+                "cannot take this view of a lookup whose reduction is pending. Redistribute it to "
+                "Replicate or Shard first."
+            )
+
+
+def _is_reordered(spec: Spec) -> bool:
+    sharding = specs.sharding_of(spec)
+    return any(sharding.cuts_of(dim) != sorted(sharding.cuts_of(dim)) for dim in sharding.cut_dims)
+
+
 def _usual_results(
     op: Op, spec: Spec, args: Sequence[Any], layouts: list[Layout], traced: bool
 ) -> tuple[list[Spec] | None, tuple[Op, tuple[Any, ...]] | None]:
@@ -138,7 +162,8 @@ def _usual_results(
         if all_pass(spec.placements, dims):
             return results, (op, tuple(args))
         return (results if op is aten.diagonal.default else None), None
-    answer = stock.ask(op, spec, args, traced) if layouts else None
+    spins = op in RESHAPES and not traced and layouts[0].is_empty  # torch loops forever on some
+    answer = stock.ask(op, spec, args, traced) if layouts and not spins else None
     if answer is None:
         return None, None
     local_op = aten.view.default if op in RESHAPES else answer.local_op

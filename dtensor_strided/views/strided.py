@@ -19,7 +19,7 @@ from ..ties.tensor import tie_of
 from ..via_views import checked_request, layout_of
 from . import memo, routes
 from .ordinary import take_alias
-from .planning import own_placements
+from .planning import check_masks, own_placements
 
 aten = torch.ops.aten
 
@@ -61,6 +61,7 @@ def plan_strided(source: DTensor, target: Layout) -> tuple[Root, routes.Wanted]:
     root, target = root_of(source), specs.concrete(target)
     checked_request(target.size, target.stride, target.offset, source.element_size())
     held = specs.concrete(root.layout)
+    check_masks(source._spec, target.shifted(-specs.concrete(offset_of(source))))
     check_bounds(target, held, source.element_size())
     if not held.is_dense or tie_of(source) is not root.tie:
         if restated := restate(specs.concrete(layout_of(source)), target):

@@ -24,7 +24,9 @@ _PLACEMENTS = {
 
 def meshes() -> list[tuple[int, ...]]:
     ranks = dist.get_world_size()
-    grids = [(rows, ranks // rows) for rows in range(2, ranks) if ranks % rows == 0]
+    grids: list[tuple[int, ...]] = [
+        (rows, ranks // rows) for rows in range(2, ranks) if ranks % rows == 0
+    ]
     return [(ranks,), *(grids or [(ranks,), (ranks,), (1, ranks)])]
 
 

@@ -137,3 +137,46 @@ def test_views_of_an_fsdp_weight_follow_it_through_padding(world):
     model(torch.ones(1, 4, device=world.device)).sum().backward()
     torch.optim.SGD(model.parameters(), lr=1).step(), plain.sub_(1)
     assert_same(rows.detach(), plain[2:4])
+
+
+@on_ranks(2)
+def test_views_of_an_fsdp_gradient_see_it_accumulate(world):
+    model = fully_shard(torch.nn.Linear(4, 6, bias=False, device=world.device), mesh=world.mesh())
+    step = lambda: model(torch.ones(1, 4, device=world.device)).sum().backward()
+    step()
+    rows = model.weight.grad[1:4]
+    step()
+    rows.mul_(3)
+    assert model.weight.grad.full_tensor()[:, 0].tolist() == [2, 6, 6, 6, 2, 2]
+
+
+@on_ranks(2)
+def test_assigning_data_keeps_views_in_step(world):
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Shard(0)])
+    rows = x[2:5]
+    x.data = x.data.clone()
+    x.add_(1)
+    assert_same(rows, (plain + 1)[2:5])
+
+
+@on_ranks(2)
+def test_a_leafs_gradient_is_never_out_of_date(world):
+    a, b = (world.place(world.numbered(4, 4).requires_grad_(), [Shard(0)]) for _ in "ab")
+    weights = world.place(world.numbered(8, 4), [Shard(0)])
+    for _ in range(2):
+        (torch.cat([a, b]) * weights).redistribute(placements=[Shard(0)]).sum().backward()
+    assert type(a.grad) is type(b.grad) is DTensor
+    assert_same(b.grad, world.numbered(8, 4)[4:] * 2, geometry=False)
+
+
+@on_ranks(2)
+def test_asynchronous_checkpoints(world):
+    x, rows, want = out_of_date(world)
+    views = {"rows": rows, "top": x[:3], "columns": x[:, 1:]}
+    wanted = {name: view.full_tensor() for name, view in views.items()}
+    x.mul_(1)
+    dcp.async_save(views, checkpoint_id=world.tmp_path).result()
+    loaded = {name: torch.zeros_like(t) for name, t in wanted.items()}
+    dcp.load(loaded, checkpoint_id=world.tmp_path)
+    torch.testing.assert_close(loaded, {**wanted, "rows": want})

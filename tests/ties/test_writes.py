@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 import torch
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_strided as ds
 from tests.cases import placings, table
@@ -182,3 +182,33 @@ def test_a_view_that_outlives_disable_raises_and_then_recovers(world):
             use()
     ds.enable()
     assert_same(rows, plain[2:5])
+
+
+@on_ranks(2)
+def test_a_write_through_a_local_view_lands_or_raises(world):
+    plain = world.numbered(4, 8)
+    x = world.place(plain, [Shard(0)])
+    torch.nn.init.eye_(x[:, :4]), torch.nn.init.eye_(plain[:, :4])
+    assert_same(x, plain)
+    index, rows = torch.tensor([0, 3], device=world.device), world.numbered(2, 4)
+    with pytest.raises(RuntimeError, match="placement"):
+        x[:, :4].index_add_(0, *(world.place(t, [Replicate()]) for t in (index, rows)))
+    assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_a_pending_norm_cannot_be_filled(world):
+    norm = torch.linalg.vector_norm(world.place(world.numbered(6, 4), [Shard(0)]), dim=0)
+    with pytest.raises(ds.StridedError, match="cannot fill"):
+        norm.fill_(3)
+
+
+@on_ranks(2)
+def test_ranks_agree_when_only_one_has_to_copy(world):
+    local = world.numbered(1 - world.rank, 3, 2).transpose(1, 2)
+    x = DTensor.from_local(local, world.mesh(), [Shard(0)], shape=(1, 2, 3), stride=(6, 3, 1))
+    operand = world.place(world.numbered(1, 6), [Shard(1)])
+    view = x.view(1, 6)
+    with Collectives() as sent, pytest.raises(RuntimeError, match="placement changes"):
+        view.add_(operand)
+    assert sent.count == 0

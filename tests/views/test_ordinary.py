@@ -205,3 +205,29 @@ def test_a_malformed_local_tensor_is_reported(world):
     x = DTensor.from_local(local, world.mesh(), [Shard(0)], shape=(8, 4), stride=(4, 1))
     with pytest.raises(ds.StridedError, match="call for"):
         x.as_strided((8,), (4,))
+
+
+@on_ranks(2)
+def test_flattening_an_empty_tensor_ends(world):
+    plain = world.numbered(0, 4)
+    assert_same(world.place(plain, [Shard(0)]).view(-1), plain.view(-1))
+
+
+@on_ranks(2)
+def test_views_that_a_lookups_mask_would_not_follow_are_refused(world):
+    table_, index = world.numbered(6, 4), torch.tensor([[0, 1], [4, 5]], device=world.device)
+    y = torch.embedding(world.place(table_, [Shard(0)]), world.place(index, [Replicate()]))
+    for view in (lambda: y.transpose(0, 1), lambda: y.as_strided((2, 2, 4), (4, 8, 1))):
+        with pytest.raises(ds.StridedError, match="Redistribute it"):
+            view()
+    assert_same(y[..., 1:3], table_[index][..., 1:3])
+
+
+@on_ranks(4)
+def test_a_custom_shard_order(world):
+    plain, mesh = world.numbered(8, 4), world.mesh(2, 2)
+    first, second = mesh.get_coordinate()
+    x = DTensor.from_local(plain.chunk(4)[2 * second + first].clone(), mesh, [Shard(0)] * 2)
+    x._spec.shard_order = (x._spec.shard_order[0]._replace(mesh_dims=(1, 0)),)
+    for view in (lambda t: t.unfold(1, 2, 1), lambda t: t[:, 1:], lambda t: t.t(), lambda t: t[3:]):
+        assert_same(view(x), view(plain))
