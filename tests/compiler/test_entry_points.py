@@ -63,16 +63,15 @@ def test_each_specialization_returns_its_views(world):
 @on_ranks(2)
 @backends
 def test_compiled_autograd_reads_exchanged_views_and_counts_its_writes(world, backend):
-    loss = lambda x: ((x * x)[1:4] * x[2:5]).sum()
-    plain = world.numbered(6, 6).requires_grad_()
-    x = world.place(plain, [Shard(0)])
-    loss(x).backward(), loss(plain).backward()
+    plain, factors = world.numbered(6, 6).requires_grad_(), world.numbered(8, 6)
+    x, saved = world.place(plain, [Shard(0)]), world.place(factors, [Shard(0)])[2:]
+    (x * x).sum().backward(), (plain * plain).sum().backward()
     rows = x.grad[1:4]
 
     torch.compiler.reset()
-    again = loss(x)
-    with compiled_autograd._enable(torch.compile(backend=backend), dynamic=False):
-        again.backward()
-    loss(plain).backward()
+    loss = (x * saved).sum()
+    with compiled_autograd._enable(torch.compile(backend=backend)):
+        loss.backward()
+    (plain * factors[2:]).sum().backward()
     assert_same(x.grad, plain.grad)
     assert_same(rows, plain.grad[1:4])
