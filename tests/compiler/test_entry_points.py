@@ -5,7 +5,7 @@ import torch
 from torch._dynamo import compiled_autograd
 from torch._dynamo.functional_export import dynamo_graph_capture_for_export
 from torch._dynamo.package import CompilePackage
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from tests.harness import assert_same, on_ranks
 
@@ -64,7 +64,9 @@ def test_each_specialization_returns_its_views(world):
 @backends
 def test_compiled_autograd_reads_exchanged_views_and_counts_its_writes(world, backend):
     plain, factors = world.numbered(6, 6).requires_grad_(), world.numbered(8, 6)
-    x, saved = world.place(plain, [Shard(0)]), world.place(factors, [Shard(0)])[2:]
+    # With `world.place`'s local tensors, compiled autograd fails on stock torch 2.16.
+    x = distribute_tensor(plain.detach().clone(), world.mesh(), [Shard(0)]).requires_grad_()
+    saved = distribute_tensor(factors.clone(), world.mesh(), [Shard(0)])[2:]
     (x * x).sum().backward(), (plain * plain).sum().backward()
     rows = x.grad[1:4]
 
