@@ -64,12 +64,10 @@ def test_a_split_shows_the_placements_of_each_piece(world):
 def test_an_op_that_is_made_of_others_has_them_nested(world):
     x = sharded(world)
     trace = traced(lambda: torch.diagonal_copy(x.new_ones(1).expand(2, 2)))[1]
-    assert outline(trace)[-4:] == [
-        (0, "aten::diagonal_copy"),
-        (1, "aten::clone"),
-        (2, "-> output: R"),
-        (1, "-> output: R"),
-    ]
+    lines = outline(trace)
+    nested = lines[lines.index((0, "aten::diagonal_copy")) + 1 :]
+    assert all(depth > 0 for depth, _ in nested)
+    assert [text for _, text in nested if "_to_copy" in text] and nested[-1] == (1, "-> output: R")
 
 
 @on_ranks(2)

@@ -1,4 +1,6 @@
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -15,12 +17,14 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-def test_code_blocks_run(world, page):
+def test_code_blocks_run(world, page, monkeypatch):
     """The blocks assert what they show."""
     if world.device != "cpu":
         pytest.skip("the examples make CPU meshes")
     ds.disable()
-    text, names = page.read_text(), {"__name__": "example"}
+    module = types.ModuleType("example")  # dynamo imports the module of what it compiles
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    text, names = page.read_text(), vars(module)
     for block in BLOCK.finditer(text):
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that tracebacks name the line
         exec(compile(padding + block[1], str(page), "exec"), names)

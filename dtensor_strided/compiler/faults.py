@@ -1,4 +1,4 @@
-"""Mends three faults of torch's compiler, for the length of one compilation."""
+"""Mends faults of torch's compiler, for the length of one compilation."""
 
 from functools import cache
 from pkgutil import resolve_name
@@ -27,6 +27,8 @@ _CARRIERS = {
     "_c10d_functional.reduce_scatter_tensor.default": torch.int32,
     "_dtensor.shard_dim_alltoall.default": torch.uint8,
 }
+# Tracing rebuilds the strides that DTensor worked out with these, which inductor cannot lower.
+_BINARY = {"_nary_sym_max": torch.sym_max, "_nary_sym_min": torch.sym_min}
 
 
 def mend_plain_as_strided(patches: Patches) -> None:
@@ -72,13 +74,15 @@ def _mend_captured(stock: Any, *args: Any, **kwargs: Any) -> Any:
     captured = stock(*args, **kwargs)
     for module in captured[0].modules():
         if isinstance(module, GraphModule):
-            count = len(module.graph.nodes)
+            targets = [node.target for node in module.graph.nodes]
             for node in list(module.graph.nodes):
                 if _scatters_into_expanded(node) and _inductor_writes_into_expanded():
                     _copy_base(node)
                 elif str(node.target) in _CARRIERS and node.meta["val"].dtype == torch.bool:
                     _send_as_integers(node)
-            if len(module.graph.nodes) != count:
+                elif len(node.args) == 2 and (name := getattr(node.target, "__name__", "")):
+                    node.target = _BINARY.get(name, node.target)
+            if targets != [node.target for node in module.graph.nodes]:
                 module.recompile()
     return captured
 

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from .. import _torch
 from ..errors import StridedError
+from ..local import is_functional
 from ..patching import Handler, Op, Patches, run_stock, untraced
 from ..roots import is_view
 from ..specs import real_mesh, with_placements
@@ -21,7 +22,7 @@ _NEUTRAL = {"sum": 0, "product": 1}
 
 def install(patches: Patches) -> None:
     _watch_dispatch_tail(patches)
-    patches.handle({aten.fill_.Scalar: _fill, aten.fill_.Tensor: _fill})
+    patches.handle({aten.fill_.Scalar: _fill, aten.fill_.Tensor: _fill, aten.zero_.default: _zero})
     patches.handle({aten.eye.out: _eye, aten.eye.m_out: _eye})
     known = {*_torch.strategies, *_torch.single_dim_strategies, *_torch.current("handlers")}
     patches.handle({op: _watched(op) for op in known if _escapes_tail(op)})
@@ -100,9 +101,25 @@ def _fill(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor
             place = real_mesh(target._spec).get_coordinate()
             if place is not None and place[mesh_dim] != 0:
                 value = _NEUTRAL[placement.reduce_op]
-    target._local_tensor.fill_(value)
+    _each_once(target._local_tensor).fill_(value)
     note_writes(op, args, kwargs)
     return target
+
+
+@untraced
+def _zero(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    _each_once(args[0]._local_tensor).zero_()
+    note_writes(op, args, kwargs)
+    return args[0]
+
+
+def _each_once(local: torch.Tensor) -> torch.Tensor:
+    """Functionalization adds up the changes to all the copies in an expanded dim."""
+    if is_functional(local):
+        for dim, stride in enumerate(local.stride()):
+            if type(stride) is int and stride == 0 and local.shape[dim] > 1:
+                local = local.narrow(dim, 0, 1)
+    return local
 
 
 @untraced

@@ -151,6 +151,8 @@ class _Writer:
     def _mutation(self, name: str, t: torch.Tensor) -> str:
         rng, k = self.rng, self.rng.randint(2, 9)
         options = [f"{name}.zero_()", f"{name}.fill_({k})", f"{name}[...] = {k}"]
+        if self.program.compiled and any(".unfold" in line for line in self.program.lines):
+            return ""  # compile refuses a write to any part of overlapping windows
         addresses = torch.arange(t.untyped_storage().nbytes() // t.element_size())
         if (
             addresses.as_strided(t.shape, t.stride(), t.storage_offset()).unique().numel()

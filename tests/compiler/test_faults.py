@@ -140,3 +140,16 @@ def test_a_gathered_mask_that_is_saved_for_backward_on_inductor(world):
     program = lambda x: (checkpoint(region, x, use_reentrant=False),)
     plain = world.numbered(2, 4, 4).requires_grad_()
     check(world, compiled(program, "inductor"), program, plain, [Shard(0)])
+
+
+@on_ranks(2)
+def test_filling_an_expanded_view(world):
+    def program(x):
+        a, b = x + 1, x + 2
+        a.expand(3, 4, 2).fill_(6)
+        b.expand(3, 4, 2).zero_()
+        return a - b
+
+    plain = world.numbered(4, 2)
+    compiled = torch.compile(program, backend="aot_eager", fullgraph=True)
+    assert_same(compiled(world.place(plain, [Shard(0)])), program(plain))

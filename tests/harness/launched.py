@@ -4,6 +4,7 @@ Ranks that fall out of step cannot be replaced here, so the first failure ends t
 """
 
 import faulthandler
+import importlib
 import io
 import itertools
 import os
@@ -57,6 +58,7 @@ class Launched:
         items[:] = [item for item in items if world_size_of(item) == self._size]
 
     def pytest_collection_finish(self):
+        importlib.import_module("tests.harness.warm")
         self._meet("collected")  # A slow start must not count towards the first test's timeout.
 
     @pytest.hookimpl(wrapper=True)

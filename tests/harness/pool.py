@@ -17,7 +17,14 @@ _GRACE_SECONDS = 1.5
 # Forking from a server that has imported torch makes a new pool cost a second, not ten.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.tensor", "hypothesis", "pytest"]
+    [
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.tensor",
+        "hypothesis",
+        "pytest",
+        "tests.harness.warm",
+    ]
 )
 
 

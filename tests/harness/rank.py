@@ -5,6 +5,7 @@ assertion rewriting work as they do under torchrun.
 """
 
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import signal
@@ -49,6 +50,7 @@ def main(pipe, rank, size, device, folder, pytest_args):
     os.environ.pop("PYTEST_ADDOPTS", None)
     # Inductor's own pool of workers would outlive a killed rank, and crowd a small machine.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    importlib.import_module("tests.harness.warm")  # in case the fork server could not
     store = dist.FileStore(str(folder / "store"), size)
     group.join(device, rank, store=store, rank=rank, world_size=size)
     pytest.main(pytest_args, plugins=[PoolRank(pipe)])
