@@ -14,6 +14,7 @@ PATHS = {
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "detect_fake_mode": "torch._guards:detect_fake_mode",
     "unwrap_fake_object": "torch._library.fake_class_registry:maybe_unwrap_fake_script_object",
+    "clear_dispatch_cache": "torch._C:_clear_DTensor_sharding_propagator_cache",
     "eval_frame": "torch._C._dynamo.eval_frame",
     "describe_tensor": "torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor",
     "call_user_compiler": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",

@@ -69,6 +69,8 @@ def _prepare(output_graph: Any, module: GraphModule, examples: list[Any]) -> Com
                 # base to be used.
                 guess = {"disable_guess_zero_tangent_for_mutated_input_subclass": True}
                 patches.enter_context(_torch.aot_config.patch(guess))
+            # Or eager ops would get the specs cached while tracing, whose mesh is a stand-in.
+            patches.callback(_torch.clear_dispatch_cache)
             faults.mend_traced_graphs(patches)
             if plain_tensors:
                 faults.mend_plain_as_strided(patches)

@@ -1,6 +1,7 @@
 """Caches, and what compiled before the package was enabled."""
 
 import gc
+import io
 import weakref
 
 import torch
@@ -161,3 +162,14 @@ def test_a_compiled_function_keeps_none_of_its_tensors(world):
     del x
     gc.collect()
     assert [ref() for ref in real] == [None] * 3
+
+
+@on_ranks(2)
+def test_eager_results_can_be_saved_after_a_compile(world):
+    plain = world.numbered(6, 13)
+    x = world.place(plain, [Shard(0)]).requires_grad_()
+    compiled(lambda x: x[1:].sin())(x)  # traces a cosine for its backward
+    file = io.BytesIO()
+    torch.save(x[1:].cos().detach(), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(loaded.full_tensor(), plain[1:].cos())
