@@ -87,5 +87,6 @@ def main() -> int:
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     status = main()
+    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
     dist.destroy_process_group()
     sys.exit(status)

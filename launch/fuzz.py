@@ -71,6 +71,7 @@ def _rank(rank: int, options: argparse.Namespace, folder: str) -> None:
     ds.enable()  # once, so that each program's own settings are quick to switch to
     if not fuzz(options):
         os._exit(1)
+    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
     dist.destroy_process_group()
 
 

@@ -91,4 +91,5 @@ def main() -> None:
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     main()
+    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
     dist.destroy_process_group()

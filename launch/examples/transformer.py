@@ -145,4 +145,5 @@ if __name__ == "__main__":
         folders = [own_folder]
         dist.broadcast_object_list(folders)  # All ranks use rank 0's.
         main(folders[0], arguments.backend)
+    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
     dist.destroy_process_group()
