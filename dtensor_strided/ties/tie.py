@@ -149,9 +149,9 @@ def commit(tie: Tie, write: Write) -> None:
     """Carries a write that was made in a buffer to the root."""
     lineage = list(tie.lineage())
     states = [link.is_current for link in lineage]
+    count_write(tie.storage)  # first, so that a store that fails leaves every view out of date
     with below_autograd():
         matches = [link.push(write, was) for link, was in zip(lineage, states, strict=True)]
-    count_write(tie.storage)
     for link, current in zip(lineage[::-1], matches[::-1], strict=True):
         if current:
             link.mark_filled()

@@ -15,8 +15,8 @@ _START_SECONDS = 300
 _GRACE_SECONDS = 1.5
 
 # Forking from a server that has imported torch makes a new pool cost a second, not ten.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     [
         "torch",
         "torch._dynamo",
@@ -34,9 +34,9 @@ class Pool:
         self._folder = folder
         self._pipes, self._processes = [], []
         for index in range(size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             args = (theirs, index, size, device, folder, pytest_args)
-            process = _CONTEXT.Process(target=rank.main, args=args)
+            process = CONTEXT.Process(target=rank.main, args=args)
             process.start()
             theirs.close()
             self._pipes.append(ours)
