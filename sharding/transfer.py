@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .boxes import Box, IrregularError
 from .footprint import Footprint, bounding, footprint
 from .holding import Holding
+from .layout import Layout
 from .overlap import overlaps
 from .ownership import Coordinate
 from .request import Request
@@ -30,6 +31,7 @@ class Transfer(NamedTuple):
     request: Request
     mesh_dims: tuple[int, ...]  # those that elements cross: the same on every rank
     footprint: Footprint
+    owned: Layout  # this rank's piece of the root, were it dense
     as_viewer: tuple[Parcel, ...]
     as_owner: tuple[Parcel, ...]
 
@@ -65,6 +67,7 @@ def plan_transfer(request: Request, mesh_dims: tuple[int, ...], me: Coordinate) 
         request,
         mesh_dims,
         mine,
+        holding.local,
         tuple(p for p in as_viewer if p.boxes != ()),
         tuple(p for p in as_owner if p.boxes != ()),
     )

@@ -133,6 +133,7 @@ def test_a_mode_inside_the_checkpoint_still_sees_the_exchange(world):
             return exchanged_twice(x)
 
     plain, x = leaves(world)
+    exchanged_twice(x)  # or the policy would save the fake ops that torch first plans `*` with
     sent = Collectives()
     result = checked(function, POLICIES["all but views"], x)
     assert sent.count == 3

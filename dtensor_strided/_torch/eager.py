@@ -32,7 +32,8 @@ PATHS = {
     "explicit_redistribution": f"{_TENSOR}._utils:ExplicitRedistributionContext._local",
     "rng": f"{_TENSOR}._random",
     "LazyString": "torch._logging:LazyString",
-    "collectives": "torch.distributed._functional_collectives",
+    "all_to_all": "torch:ops._c10d_functional.all_to_all_single",
+    "wait_tensor": "torch:ops._c10d_functional.wait_tensor",
     "is_tracing": "torch.distributed._functional_collectives:_are_we_tracing",
     "reset_fsdp_param": (
         "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.reset_sharded_param"

@@ -1,8 +1,8 @@
 """Moves elements from a root into the buffers of its views, and back."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from .parcels import OWNER, VIEWER, Contents, contents
 from .transport import Pair, Post
 
 _SHORT_WINDOW = 16
+_HALO_RATIO = 8
 
 cached_transfer = lru_cache(maxsize=1024)(plan_transfer)
 
@@ -31,26 +32,22 @@ class Job(NamedTuple):
 
 def fetch(mesh: DeviceMesh, me: Coordinate, jobs: Sequence[Job]) -> list[torch.Tensor]:
     """Fills the buffers of views that cross the same mesh dims, with one delivery."""
-    owned = [_owned(job, me) for job in jobs]
-    arrivals = _carry(mesh, me, jobs, owned, OWNER, add=False)
-    buffers = []
-    for job, arrived in zip(jobs, arrivals, strict=True):
-        shape = job.transfer.footprint.shape
-        buffer = job.local.new_empty(shape) if job.buffer is None else job.buffer
-        array = LocalArray(buffer, Layout.contiguous(shape))
-        for content, parts in arrived:
-            content.place(array, VIEWER, parts, add=False)
-        buffers.append(buffer)
-    return buffers
+
+    @cache  # made late, so that they need not be alive beside the packed messages
+    def buffer(at: int) -> torch.Tensor:
+        transfer, local, known = jobs[at]
+        return local.new_empty(transfer.footprint.shape) if known is None else known
+
+    for at, content, parts in _carry(mesh, me, jobs, list(map(_owned, jobs)), OWNER, add=False):
+        content.place(_viewed(jobs[at], buffer(at)), VIEWER, parts, add=False)
+    return [buffer(at) for at in range(len(jobs))]
 
 
 def store(mesh: DeviceMesh, me: Coordinate, job: Job, add: bool = False) -> None:
     """Writes or adds a buffer into the root."""
     assert job.buffer is not None
-    viewed = LocalArray(job.buffer, Layout.contiguous(job.transfer.footprint.shape))
-    (arrived,) = _carry(mesh, me, [job], [viewed], VIEWER, add)
-    array = _owned(job, me)
-    for content, parts in arrived:  # in rank order, so that replicas round alike
+    array = _owned(job)
+    for _, content, parts in _carry(mesh, me, [job], [_viewed(job, job.buffer)], VIEWER, add):
         content.place(array, OWNER, parts, add)
     array.finish()
 
@@ -87,8 +84,12 @@ def _add_windows(windows: torch.Tensor, size: tuple[int, ...], unfold: Unfold) -
     return total
 
 
-def _owned(job: Job, me: Coordinate) -> LocalArray:
-    return LocalArray(toggle_flags(job.local, job.local), job.transfer.request.holding(me).local)
+def _owned(job: Job) -> LocalArray:
+    return LocalArray(toggle_flags(job.local, job.local), job.transfer.owned)
+
+
+def _viewed(job: Job, buffer: torch.Tensor) -> LocalArray:
+    return LocalArray(buffer, Layout.contiguous(job.transfer.footprint.shape))
 
 
 def _carry(
@@ -98,45 +99,41 @@ def _carry(
     arrays: Sequence[LocalArray],
     origin: int,
     add: bool,
-) -> list[list[tuple[Contents, list[torch.Tensor]]]]:
-    """Sends each job's parcels from their `origin` end, and returns what reaches this rank."""
+) -> Iterator[tuple[int, Contents, list[torch.Tensor]]]:
+    """Sends each job's parcels from their `origin` end, and yields what reaches this rank."""
     like = jobs[0].local
     outgoing: dict[Coordinate, list[torch.Tensor]] = defaultdict(list)
     incoming: dict[Coordinate, int] = defaultdict(int)
-    expected: list[list[tuple[Coordinate, Contents]]] = []
-    for (transfer, _, _), array in zip(jobs, arrays, strict=True):
+    expected: list[tuple[int, Coordinate, Contents]] = []
+    for at, (transfer, _, _) in enumerate(jobs):
         parcels = transfer.as_viewer, transfer.as_owner
         for item in parcels[origin]:
             if (receiver := item.ends[1 - origin]) != me:
                 content = contents(transfer.request, item, like.device)
-                outgoing[receiver] += content.pick(array, origin, add)
-        expected.append(
-            [
-                (item.ends[origin], contents(transfer.request, item, like.device))
-                for item in parcels[1 - origin]
-            ]
-        )
-        for sender, content in expected[-1]:
-            if sender != me:
-                incoming[sender] += content.count
+                outgoing[receiver] += content.pick(arrays[at], origin, add)
+        for item in parcels[1 - origin]:
+            if (content := contents(transfer.request, item, like.device)).count:
+                expected.append((at, item.ends[origin], content))
+                incoming[item.ends[origin]] += content.count
 
     def size_of(pair: Pair) -> int:
         viewer, owner = pair if origin == VIEWER else pair[::-1]
         return sum(shared_count(job.transfer.request, viewer, owner) for job in jobs)
 
-    post = Post(mesh, jobs[0].transfer.mesh_dims, me, like)
-    messages = post.deliver(outgoing, incoming, size_of)
-
-    def take(sender: Coordinate, content: Contents, array: LocalArray) -> list[torch.Tensor]:
+    # A halo travels while the rank copies its own elements. Larger messages are freed first, and
+    # sums are made in rank order, so that replicas round alike.
+    is_halo = incoming.pop(me, 0) > _HALO_RATIO * sum(incoming.values()) and not add
+    wait = Post(mesh, jobs[0].transfer.mesh_dims, me, like).send(outgoing, incoming, size_of)
+    for at, sender, content in expected if is_halo else ():
         if sender == me:
-            return content.pick(array, origin, add)
-        message, messages[sender] = messages[sender].tensor_split([content.count])
-        return content.unpack(message)
-
-    return [
-        [(content, take(sender, content, array)) for sender, content in parcels if content.count]
-        for parcels, array in zip(expected, arrays, strict=True)
-    ]
+            yield at, content, content.pick(arrays[at], origin, add)
+    messages = wait()
+    for at, sender, content in expected:
+        if sender != me:
+            message, messages[sender] = messages[sender].tensor_split([content.count])
+            yield at, content, content.unpack(message)
+        elif not is_halo:
+            yield at, content, content.pick(arrays[at], origin, add)
 
 
 def shared_count(request: Request, viewer: Coordinate, owner: Coordinate) -> int:

@@ -24,7 +24,7 @@ class Boxed:
         return [array.read(box[end]) for box in self._boxes]
 
     def unpack(self, message: torch.Tensor) -> list[torch.Tensor]:
-        parts = message.split([box[0].numel for box in self._boxes])
+        parts = message.split_with_sizes([box[0].numel for box in self._boxes])
         return [part.view(box[0].size) for part, box in zip(parts, self._boxes, strict=True)]
 
     def place(self, array: LocalArray, end: int, parts: list[torch.Tensor], add: bool) -> None:

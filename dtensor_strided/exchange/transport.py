@@ -29,34 +29,38 @@ class Post(NamedTuple):
     me: Coordinate
     like: torch.Tensor  # gives the dtype and device
 
-    def deliver(
+    def send(
         self,
         outgoing: dict[Coordinate, list[torch.Tensor]],
         incoming: dict[Coordinate, int],
         size_of: Callable[[Pair], int],
-    ) -> dict[Coordinate, torch.Tensor]:
-        """Returns each sender's tensors as one flat tensor, of the size that `incoming` says."""
+    ) -> Callable[[], dict[Coordinate, torch.Tensor]]:
+        """Starts the delivery. The result, which must be called, waits for it to end.
+
+        That gives each sender's tensors as one flat tensor, of the size that `incoming` says.
+        """
         if not self.mesh_dims:
-            return {}
+            return dict
         held = {(self.me, receiver): parts for receiver, parts in outgoing.items()}
         if is_direct(self.mesh, self.mesh_dims):
             expected = {(sender, self.me): n for sender, n in incoming.items()}
-            held = self._hop(self.mesh_dims, held, expected)
+            wait = self._hop(self.mesh_dims, held, expected)
         else:
             # No group spans these dims, and making one is a collective over all ranks. So the
             # messages travel along one mesh dim after another.
+            wait = held.copy
             for hop, mesh_dim in enumerate(self.mesh_dims):
                 passing = self._pairs(self.mesh_dims[: hop + 1], self.mesh_dims[hop + 1 :])
                 expected = {pair: size_of(pair) for pair in passing if pair[0] != pair[1]}
-                held = self._hop((mesh_dim,), held, expected)
-        return {sender: parts[0] for (sender, _), parts in held.items()}
+                wait = self._hop((mesh_dim,), wait(), expected)
+        return lambda: {sender: parts[0] for (sender, _), parts in wait().items()}
 
     def _hop(
         self,
         mesh_dims: tuple[int, ...],
         held: dict[Pair, list[torch.Tensor]],
         expected: dict[Pair, int],
-    ) -> dict[Pair, list[torch.Tensor]]:
+    ) -> Callable[[], dict[Pair, list[torch.Tensor]]]:
         group = self.mesh.get_group(mesh_dims[0]) if len(mesh_dims) == 1 else dist.group.WORLD
         assert group is not None
 
@@ -75,10 +79,14 @@ class Post(NamedTuple):
         for rank, pair in arriving:
             received[rank] += expected[pair]
         data = self._packed([part for _, pair in leaving for part in held.pop(pair)], sum(sent))
-        data = _all_to_all(data, received, sent, group)
-        sizes = [expected[pair] for _, pair in arriving]
-        messages = data.split(sizes) if sizes else ()
-        return {pair: [message] for (_, pair), message in zip(arriving, messages, strict=True)}
+        pending = _all_to_all(data, received, sent, group)
+
+        def wait() -> dict[Pair, list[torch.Tensor]]:
+            data, sizes = _arrived(pending, self.like.dtype), [expected[p] for _, p in arriving]
+            messages = data.split_with_sizes(sizes) if sizes else ()
+            return {pair: [message] for (_, pair), message in zip(arriving, messages, strict=True)}
+
+        return wait
 
     def _pairs(self, crossed: Sequence[int], ahead: Sequence[int]) -> Iterator[Pair]:
         def varying(mesh_dims: Sequence[int]) -> Iterator[Coordinate]:
@@ -116,14 +124,14 @@ def is_direct(mesh: DeviceMesh, mesh_dims: tuple[int, ...]) -> bool:
 def _all_to_all(
     data: torch.Tensor, received: list[int], sent: list[int], group: dist.ProcessGroup
 ) -> torch.Tensor:
-    dtype, width = data.dtype, 1
-    if dtype not in _NATIVE:
-        # The added dim of bytes leaves the split sizes as they are.
-        data, width = data.unsqueeze(-1).view(torch.uint8), dtype.itemsize
+    if data.dtype not in _NATIVE:
+        data = data.unsqueeze(-1).view(torch.uint8)  # the added dim leaves the split sizes alone
     if not any(sent) and any(received) and dist.get_backend(group) == "fake":
         # That backend makes up what is received from what is sent, and refuses to from nothing.
         data, sent = data.new_zeros((1, *data.shape[1:])), [1, *sent[1:]]
-    result = _torch.collectives.all_to_all_single(data, received, sent, group)
-    if isinstance(result, _torch.collectives.AsyncCollectiveTensor):
-        result = result.wait()
-    return result if dtype in _NATIVE else result.view(-1, width).view(dtype).view(-1)
+    return _torch.all_to_all(data, received, sent, group.group_name)
+
+
+def _arrived(pending: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    data = _torch.wait_tensor(pending)
+    return data if dtype in _NATIVE else data.view(-1, dtype.itemsize).view(dtype).view(-1)

@@ -15,6 +15,7 @@ from ..ties.tensor import TiedDTensor, tie_of, view_handlers
 from ..via_views import layout_of
 from . import reinterpret, stock
 from .ordinary import take_views
+from .planning import plan_view
 
 aten = torch.ops.aten
 
@@ -70,7 +71,7 @@ def _reshape(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
         stock.geometry(aten.view.default, layout_of(source), source.dtype, [size])
     except RuntimeError:
         source = source.clone(memory_format=torch.contiguous_format)
-    return take_views(op, source, [size])[0]
+    return take_views(op, source, [size], plan_view(op, source._spec, [size]))[0]
 
 
 @untraced

@@ -12,6 +12,7 @@ from ..patching import Handler, Op, untraced
 from ..roots import Root, offset_of, root_of, stored_local, wrap, wrap_view
 from ..sharding.chain import Unfold
 from ..sharding.solver import solve
+from ..specs import Spec
 from ..ties.kinds import outside_mesh
 from ..ties.tensor import current_local, make_view, tie_of
 from ..via_views import layout_of, run_chain
@@ -50,15 +51,13 @@ _METHODS = {
 
 def handlers() -> dict[Op, Handler]:
     return {
-        **{op: _single_view_handler(op) for op in _SINGLE},
-        **dict.fromkeys(_MANY, _many_views),
+        **{op: _view_handler(op) for op in _SINGLE + _MANY},
         **dict.fromkeys((aten.alias.default, aten.detach.default), _alias),
         aten._unsafe_view.default: _unsafe_view_handler(),
     }
 
 
-def take_views(op: Op, source: DTensor, args: Sequence[Any]) -> list[DTensor]:
-    plan = plan_view(op, source._spec, args)
+def take_views(op: Op, source: DTensor, args: Sequence[Any], plan: ViewPlan) -> list[DTensor]:
     if plan.reduced is not None:
         return _by_routes(routes.reduced(source, plan.reduced), plan)
     if plan.local_call is None or (pieces := _local_results(source, plan)) is None:
@@ -125,78 +124,76 @@ def _by_routes(source: DTensor, plan: ViewPlan) -> list[DTensor]:
     return routes.follow(source, root, wanted(root, addressed=True), addressed=True)
 
 
-def _single_view_handler(op: Op) -> Handler:
+def _view_handler(op: Op) -> Handler:
     """The warm path is written out in full, since every call that it saves shows."""
-    name, noted = str(op), op in _NOTED
+    name, noted, many = str(op), op in _NOTED, op in _MANY
     takes_list = any(str(a.type).startswith("List") for a in op._schema.arguments)
-    tables, new_root, new, share = (
-        memo.tables,
-        tuple.__new__,
-        _torch.new_dtensor,
-        _torch.share_storage,
-    )
+    tables, new_root = memo.tables, tuple.__new__
+    new, share = _torch.new_dtensor, _torch.share_storage
     inference_mode = torch.is_inference_mode_enabled
 
+    def wrapped(source: Any, local: torch.Tensor, spec: Spec, offset: int, root: Root) -> DTensor:
+        if offset == local.storage_offset() and not inference_mode():
+            view = new(DTensor, local, spec, False)
+            share(view, source)
+        else:
+            view = wrap_view(source, local, spec, offset)
+        view._strided_root = root
+        return view
+
     @untraced
-    def handler(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    def handler(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         source = args[0]
         spec = source._spec
         if noted and source.requires_grad:
             note_placements(source)
-        key = (name, *args[1]) if takes_list else (name, args[1:])
+        elif many and source.requires_grad:
+            expect_unused_pieces()
+        key = (name, *args[1], args[2:]) if takes_list else (name, args[1:])
         try:
             placements, meta, table, _ = tables[id(spec)]
-            call, local_args, result_spec, shift = table[key]
+            call, local_args, results = table[key]
             warm = placements is spec.placements and meta is spec.tensor_meta
             if (
                 warm
                 and type(source) is DTensor
                 and type(local := source._local_tensor) is torch.Tensor
             ):
-                result = call(local, *local_args)
+                taken = call(local, *local_args)
             else:
                 warm = False
         except (KeyError, TypeError, RuntimeError):
             warm = False
         if not warm:
-            if _warm_up(op, source, args[1:], key):
+            plan = plan_view(op, spec, args[1:])
+            if _warm_up(source, args[1:], key, plan):
                 return handler(op, args, kwargs)
-            return take_views(op, source, args[1:])[0]
+            views = take_views(op, source, args[1:], plan)
+            return views if many else views[0]
         start = source.storage_offset()
-        offset = start + shift
-        if offset == result.storage_offset() and not inference_mode():
-            view = new(DTensor, result, result_spec, False)
-            share(view, source)
-        else:
-            view = wrap_view(source, result, result_spec, offset)
-        view._strided_root = getattr(source, "_strided_root", None) or new_root(
-            Root, (spec, local, start, None)
-        )
-        return view
+        root = getattr(source, "_strided_root", None) or new_root(Root, (spec, local, start, None))
+        if many:
+            return [
+                wrapped(source, piece, result, start + shift, root)
+                for piece, (result, shift, _) in zip(taken, results, strict=True)
+            ]
+        result, shift, _ = results[0]
+        return wrapped(source, taken, result, start + shift, root)
 
     return handler
 
 
-def _warm_up(op: Op, source: DTensor, args: Sequence[Any], key: Any) -> bool:
-    """Remembers the op's local call, if it has one that was not yet known."""
+def _warm_up(source: DTensor, args: Sequence[Any], key: Any, plan: ViewPlan) -> bool:
+    """Remembers the plan's local call, if it has one that was not yet known."""
     spec = source._spec
     plain = type(source) is DTensor and type(source._local_tensor) is torch.Tensor
-    if not plain or specs.is_symbolic(args) or specs.rank_is_symbolic() or memo.recall(spec, key):
+    if plan.local_call is None or not plain or specs.is_symbolic(args) or specs.rank_is_symbolic():
         return False
-    plan = plan_view(op, spec, args)
-    if plan.local_call is None or spec.mesh.get_coordinate() is None:
+    if memo.recall(spec, key) or spec.mesh.get_coordinate() is None:
         return False
-    (local_op, local_args), (result, shift, _) = plan.local_call, plan.results[0]
-    call = _METHODS.get(local_op, local_op._op)
-    memo.remember(spec, key, (call, local_args, result, shift))
+    op, local_args = plan.local_call
+    memo.remember(spec, key, (_METHODS.get(op, op._op), local_args, plan.results))
     return True
-
-
-@untraced
-def _many_views(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[DTensor]:
-    if args[0].requires_grad:
-        expect_unused_pieces()
-    return take_views(op, args[0], args[1:])
 
 
 @untraced
@@ -228,7 +225,7 @@ def _becomes_grad() -> bool:
 
 
 def _unsafe_view_handler() -> Handler:
-    view = _single_view_handler(aten.view.default)
+    view = _view_handler(aten.view.default)
 
     @untraced
     def handler(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
