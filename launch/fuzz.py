@@ -6,6 +6,8 @@ A failure is printed as a small program that reproduces it, and ends the run wit
 """
 
 import argparse
+import gc
+import logging
 import os
 import pprint
 import sys
@@ -69,6 +71,8 @@ def _rank(rank: int, options: argparse.Namespace, folder: str) -> None:
         timeout=timedelta(seconds=60),  # turns a hang into a failure
     )
     ds.enable()  # once, so that each program's own settings are quick to switch to
+    logging.disable(logging.WARNING)  # torch's advice on speed would bury the progress line
+    gc.freeze()  # or the collector walks all of torch again and again
     if not fuzz(options):
         os._exit(1)
     dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.

@@ -16,7 +16,8 @@ from fuzzing import programs, runner
 def test_random_programs(world):
     if world.device != "cpu":
         pytest.skip("the fuzzer runs on gloo")
-    for seed in range(100 * world.size, 100 * world.size + 100):
+    for number in range(100 * world.size, 100 * world.size + 100):
+        seed = number * programs.PER_TENSOR
         program = programs.random_program(seed, runner.meshes(), compiled_share=0.01)
         try:
             runner.run(program)

@@ -10,7 +10,9 @@ import torch
 
 _SIZES = [1, 2, 3, 4, 4, 5, 6, 8, 8, 12]
 _DTYPES = ["float64"] * 6 + ["float32", "int64", "int16", "complex128"]
-_MODES = ["plain"] * 6 + ["grad"] * 3 + ["inference"]
+_MODES = ["plain"] * 7 + ["grad"] * 2 + ["inference"]
+# So many seeds in a row start from one sharded tensor, since torch is slow to plan for a new one.
+PER_TENSOR = 25
 
 
 @dataclass
@@ -42,15 +44,16 @@ def reversed_strides(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def random_program(seed: int, meshes: list[tuple[int, ...]], compiled_share: float) -> Program:
-    rng = random.Random(seed)
-    shape = tuple(rng.choice(_SIZES) for _ in range(rng.choice([1, 2, 2, 2, 3])))
-    mode, mesh, compiled = rng.choice(_MODES), rng.choice(meshes), rng.random() < compiled_share
-    dtype = "float64" if mode == "grad" or compiled else rng.choice(_DTYPES)
+    rng, shared = random.Random(seed), random.Random(f"tensor {seed // PER_TENSOR}")
+    shape = tuple(shared.choice(_SIZES) for _ in range(shared.choice([1, 2, 2, 2, 3])))
+    mode, mesh = shared.choice(_MODES), shared.choice(meshes)
+    compiled = rng.random() < compiled_share
+    dtype = "float64" if mode == "grad" or compiled else shared.choice(_DTYPES)
     program = Program(
         shape,
         dtype,
         mesh,
-        _placements(rng, shape, mesh, partial=dtype == "float64" and mode != "grad"),
+        _placements(shared, shape, mesh, partial=dtype == "float64" and mode != "grad"),
         "plain" if compiled and mode == "inference" else mode,
         compiled,
         keep_sharded=rng.random() < 0.3,
