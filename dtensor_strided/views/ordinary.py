@@ -1,5 +1,6 @@
 """The view ops other than `as_strided`: each names a layout, and the planner serves it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,7 +90,7 @@ def _local_results(source: DTensor, plan: ViewPlan) -> Sequence[torch.Tensor] | 
         else:
             results = op(local, *args)
     except (RuntimeError, ValueError):
-        if op not in RESHAPES or local.numel() != torch.Size(args[0]).numel():
+        if op not in RESHAPES or not (-1 in args[0] or local.numel() == math.prod(args[0])):
             raise
         return None
     return results if isinstance(results, list | tuple) else [results]

@@ -231,3 +231,14 @@ def test_a_custom_shard_order(world):
     x._spec.shard_order = (x._spec.shard_order[0]._replace(mesh_dims=(1, 0)),)
     for view in (lambda t: t.unfold(1, 2, 1), lambda t: t[:, 1:], lambda t: t.t(), lambda t: t[3:]):
         assert_same(view(x), view(plain))
+
+
+@on_ranks(2)
+def test_an_inferred_size_where_local_strides_allow_no_view(world):
+    plain = world.numbered(3, 4)
+    local = plain.t().contiguous().t() if world.rank else plain.clone()
+    x = DTensor.from_local(local, world.mesh(), [Replicate()], shape=(3, 4), stride=(4, 1))
+    flat = x.view(-1)
+    flat[2:7].neg_(), plain.view(-1)[2:7].neg_()
+    assert_same(flat, plain.view(-1))
+    assert_same(x, plain)
