@@ -2,6 +2,7 @@
 
 _TENSOR = "torch.distributed.tensor"
 _DISPATCHER = f"{_TENSOR}:DTensor._op_dispatcher"
+_PROPAGATOR = f"{_TENSOR}._sharding_prop:ShardingPropagator"
 
 PATHS = {
     # DTensor's description and dispatch
@@ -18,7 +19,9 @@ PATHS = {
     "handlers": f"{_DISPATCHER}._custom_op_handlers",
     "dispatch_tail": f"{_TENSOR}._dispatch:OpDispatcher._dispatch_fast_path_python_tail",
     "replicate_plain": f"{_TENSOR}._dispatch:OpDispatcher._try_replicate_spec_for_scalar_tensor",
-    "propagate": f"{_DISPATCHER}.sharding_propagator.propagate_op_sharding_non_cached",
+    "propagator": f"{_DISPATCHER}.sharding_propagator",
+    "propagate": f"{_PROPAGATOR}.propagate_op_sharding_non_cached",
+    "propagate_meta": f"{_PROPAGATOR}._propagate_tensor_meta_non_cached",
     "strategies": f"{_DISPATCHER}.sharding_propagator.op_strategy_funcs",
     "single_dim_strategies": f"{_DISPATCHER}.sharding_propagator.op_single_dim_strategy_funcs",
     "context_parallel_handlers": (

@@ -163,7 +163,7 @@ def _usual_results(
             return results, (op, tuple(args))
         return (results if op is aten.diagonal.default else None), None
     spins = op in RESHAPES and not traced and layouts[0].is_empty  # torch loops forever on some
-    answer = stock.ask(op, spec, args, traced) if layouts and not spins else None
+    answer = stock.ask(op, spec, args, layouts, traced) if layouts and not spins else None
     if answer is None:
         return None, None
     local_op = aten.view.default if op in RESHAPES else answer.local_op

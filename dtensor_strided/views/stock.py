@@ -1,5 +1,6 @@
 """Asks the installed torch what a view op gives: its geometry, and its placements on a DTensor."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -34,12 +35,15 @@ def geometry(
         return [(layout_of(t), t.dtype) for t in _listed(results)]
 
 
-def ask(op: Op, spec: Spec, args: Sequence[Any], traced: bool) -> StockAnswer | None:
-    """None if torch refuses the op."""
+def ask(
+    op: Op, spec: Spec, args: Sequence[Any], layouts: list[Layout], traced: bool
+) -> StockAnswer | None:
+    """None if torch refuses the op, whose results have these `layouts`."""
+    propagator = _torch.propagator if traced else _knowing(op, layouts, spec.tensor_meta.dtype)
     try:
         # A traced answer may hold new graph nodes, such as this rank's coordinate.
         with ExitStack() if traced else _unobserved(symbolic=False):
-            answer = _torch.propagate(_torch.OpSchema(op, (spec, *args), {}))
+            answer = _torch.propagate(propagator, _torch.OpSchema(op, (spec, *args), {}))
     except Exception:  # its refusals are of any type, and the arguments are known to be valid
         return None
     results, schema = _listed(answer.output_spec), answer.redistribute_schema
@@ -48,6 +52,15 @@ def ask(op: Op, spec: Spec, args: Sequence[Any], traced: bool) -> StockAnswer | 
     needed, *local_args = schema.args_schema
     rewritten = answer.use_val_from_redistribute_schema
     return StockAnswer(results, needed, schema.op, tuple(local_args if rewritten else args))
+
+
+def _knowing(op: Op, layouts: list[Layout], dtype: torch.dtype) -> Any:
+    """A propagator that skips running `op` on fake tensors, which is most of its time."""
+    metas = [_torch.TensorMeta(torch.Size(size), stride, dtype) for size, stride, _ in layouts]
+    many = isinstance(op._schema.returns[0].type, torch.ListType)
+    propagator = copy.copy(_torch.propagator)
+    setattr(propagator, _torch.propagate_meta.__name__, lambda _: metas if many else metas[0])
+    return propagator
 
 
 @contextmanager
