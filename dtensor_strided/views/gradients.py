@@ -29,6 +29,7 @@ from .symbolic import local_chain
 
 aten = torch.ops.aten
 Kernel = Callable[..., torch.Tensor]
+_eagerly = torch.compiler.disable  # compiled autograd cannot trace a plan
 
 
 def install(patches: Patches) -> None:
@@ -57,6 +58,7 @@ class _Spread(torch.autograd.Function):
         return spread(values, place.window, place.base, place.base_placements)
 
     @staticmethod
+    @_eagerly
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
         return _Pick.apply(grad, ctx.place), None
 
@@ -78,6 +80,7 @@ class _Pick(torch.autograd.Function):
             return wrap(current_local(view).clone(memory_format=torch.contiguous_format), spec)
 
     @staticmethod
+    @_eagerly
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
         return _Spread.apply(grad, ctx.place), None
 
@@ -98,6 +101,7 @@ class _AsStrided(torch.autograd.Function):
         return view
 
     @staticmethod
+    @_eagerly
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None, None, None]:
         if ctx.target == ctx.source and not overlaps(specs.concrete(ctx.source)):
             return grad, None, None, None

@@ -77,3 +77,14 @@ def test_compiled_autograd_reads_exchanged_views_and_counts_its_writes(world, ba
     (plain * factors[2:]).sum().backward()
     assert_same(x.grad, plain.grad)
     assert_same(rows, plain.grad[1:4])
+
+
+@on_ranks(2)
+def test_compiled_autograd_through_an_eager_as_strided(world):
+    plain = world.numbered(6, 6).requires_grad_()
+    x = distribute_tensor(plain.detach().clone(), world.mesh(), [Shard(0)]).requires_grad_()
+    loss, wanted = (t.as_strided((4, 3, 6), (6, 6, 1)).square().sum() for t in (x, plain))
+    with compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    wanted.backward()
+    assert_same(x.grad, plain.grad)
