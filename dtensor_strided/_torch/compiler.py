@@ -9,6 +9,7 @@ PATHS = {
     "install_guard": "torch._dynamo.guards:install_guard",
     "sources": "torch._dynamo.source",
     "gen_alias_from_base": f"{_AOT}.runtime_wrappers:gen_alias_from_base",
+    "process_tangent": f"{_AOT}.runtime_wrappers:AOTDispatchAutograd.process_runtime_tangent",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",

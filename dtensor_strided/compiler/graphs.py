@@ -16,8 +16,8 @@ from ..errors import StridedError
 from ..patching import Patches, untraced
 from ..roots import root_of
 from ..ties.tensor import TiedDTensor, tie_of
-from ..ties.tie import live, write_count
-from . import faults, guards
+from ..ties.tie import write_count
+from . import faults, guards, tangents
 from .hoisting import Epilogue, hoist_views, storage_of, value_of
 from .tied_inputs import run_with_ties
 
@@ -59,16 +59,13 @@ def _prepare(output_graph: Any, module: GraphModule, examples: list[Any]) -> Com
     epilogue = None if runs_alone else hoist_views(module)
     _check_remaining_aliases(module, [twins[at].untyped_storage()._cdata for at in tied])
     tag = guards.cache_tag(output_graph, has_dtensors)
-    writes_view = any(inputs[at].requires_grad and inputs[at]._is_view() for at in written)
+    tracks_write = any(inputs[at].requires_grad for at in written)
 
     def compiler(compile_graph: Callable[[], Compiled]) -> Compiled:
         with Patches() as patches:
             patches.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
-            if writes_view:
-                # Torch guesses that a written input gets no gradient, but a view is written for its
-                # base to be used.
-                guess = {"disable_guess_zero_tangent_for_mutated_input_subclass": True}
-                patches.enter_context(_torch.aot_config.patch(guess))
+            if tracks_write:
+                tangents.expect_dtensors(patches)
             # Or eager ops would get the specs cached while tracing, whose mesh is a stand-in.
             patches.callback(_torch.clear_dispatch_cache)
             faults.mend_traced_graphs(patches)
@@ -146,7 +143,7 @@ def _linked(
     def run(*args: Any) -> Any:
         if written:
             _check_written_aliases(_unboxed(args), dtensors, written)
-        if tied or (live and written):
+        if tied or written:
             outputs = run_with_ties(_boxed(compiled, args), _unboxed(args), tied, written)
         else:
             outputs = compiled(*args)

@@ -9,15 +9,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..patching import Patches
 from ..roots import offset_of, stored_local, wrap
 from ..ties.rules import count_writes
-from ..ties.tensor import TiedDTensor, tie_of, write_to
+from ..ties.tensor import tie_of, write_to
 from ..ties.tie import prepare, refresh
-
-
-def install(patches: Patches) -> None:
-    patches.wrap((TiedDTensor, "__coerce_same_metadata_as_tangent__"), _coerce_gradient)
+from .tangents import note_written
 
 
 def run_with_ties(
@@ -36,6 +32,7 @@ def run_with_ties(
         outputs = compiled(*inputs)
     finally:
         count_writes(args[at] for at in written if at not in histories)
+    note_written(inputs[at] for at in written)
     for at, history in histories.items():
         with torch.set_grad_enabled(inputs[at].grad_fn is not history):
             args[at].copy_(inputs[at])
@@ -53,9 +50,3 @@ class _Untie(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
         return grad, None
-
-
-def _coerce_gradient(stock: Any, grad: TiedDTensor, context: Any, expected_type: Any = None) -> Any:
-    """The gradient of a `cat`, for one, is a view that may cross ranks."""
-    untied = wrap(grad._local_tensor, grad._spec)
-    return stock(untied, context, None if expected_type is DTensor else expected_type)

@@ -5,6 +5,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 import dtensor_strided as ds
+from tests.cases import table
 from tests.harness import Collectives, assert_same, on_ranks
 
 from .common import backends, check, compiled, counted
@@ -83,14 +84,19 @@ def test_writes_through_views_that_are_passed_in(world, backend):
 
 
 @on_ranks(2)
-def test_the_gradient_of_a_write_to_a_view_that_is_passed_in(world):
-    def program(x, write=lambda view, factor: view.mul_(factor)):
-        h = x * 2
-        write(h[1:4], 3)
-        return (h,)
+@pytest.mark.parametrize("used_later", [(), (0,), (1,), (0, 1)], ids=str)
+@table("view", {"whole": lambda t: t, "local": lambda t: t[:, 1:], "exchanged": lambda t: t[1:4]})
+def test_the_gradient_of_a_write_to_an_input(world, view, used_later):
+    def write(untouched, first, second):
+        return untouched * 2, first.mul_(3).square(), second.mul_(5).square()
 
-    function = compiled(lambda view, factor: view.mul_(factor))
-    plain = world.numbered(6, 6).requires_grad_()
+    def program(x, write=write):
+        bases = x * 2, x.t() * 7
+        results = write(x, view(bases[0]), view(bases[1]))
+        return *results, *(bases[at] for at in used_later)
+
+    function = compiled(write)
+    plain = (world.numbered(5, 5) % 3).requires_grad_()
     check(world, lambda x: program(x, function), program, plain, [Shard(0)])
 
 

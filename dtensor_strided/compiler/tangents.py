@@ -1,0 +1,52 @@
+"""Gives a compiled backward the kind of gradient that it was traced with."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import _torch
+from ..patching import Patches
+from ..roots import wrap
+from ..specs import real_mesh
+from ..ties.tensor import TiedDTensor
+from ..views.unused import replicated
+
+
+def install(patches: Patches) -> None:
+    patches.wrap((TiedDTensor, "__coerce_same_metadata_as_tangent__"), _untie)
+    patches.wrap("process_tangent", _distribute)
+
+
+def expect_dtensors(patches: Patches) -> None:
+    """Torch guesses that a written input's gradient is a plain tensor, which it cannot trace."""
+    guess = {"disable_guess_zero_tangent_for_mutated_input_subclass": True}
+    patches.enter_context(_torch.aot_config.patch(guess))
+
+
+def note_written(inputs: Iterable[DTensor]) -> None:
+    """Tells a graph that has just run the meshes of the inputs that it wrote."""
+    for tensor in inputs:
+        copy_back = (tensor if tensor._base is None else tensor._base).grad_fn
+        if copy_back is not None and copy_back.name().endswith(("CopyBackwards", "CopySlices")):
+            node, output = copy_back.next_functions[-1]
+            if node is not None and node.name() == "CompiledFunctionBackward":
+                node.metadata.setdefault(__name__, {}).setdefault(output, tensor._spec)  # type: ignore[attr-defined]
+
+
+def _distribute(stock: Any, grad: Any, meta: Any, *labels: Any, **named: Any) -> Any:
+    """Autograd makes up plain zeros for a written input that plays no later part."""
+    expects_dtensor = getattr(meta, "original_subclass_type", None) is DTensor
+    if expects_dtensor and type(grad) is torch.Tensor and labels and _torch.current_node():
+        # The gradients of written inputs come first, and the first label is this one's place.
+        noted = _torch.current_node().metadata.get(__name__, {})
+        if labels[0] < len(noted):
+            grad = replicated(grad, real_mesh(noted[sorted(noted)[labels[0]]]))
+    return stock(grad, meta, *labels, **named)
+
+
+def _untie(stock: Any, grad: TiedDTensor, context: Any, expected_type: Any = None) -> Any:
+    """The gradient of a `cat`, for one, is a view that may cross ranks."""
+    untied = wrap(grad._local_tensor, grad._spec)
+    return stock(untied, context, None if expected_type is DTensor else expected_type)
