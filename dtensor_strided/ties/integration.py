@@ -24,7 +24,8 @@ def install(patches: Patches) -> None:
     patches.set(DTensor, "data", property(torch.Tensor.data.__get__, _set_data))  # type: ignore[attr-defined]
     # Dynamo knows `alias = MyFunction.apply` by comparing the two, so a Python `apply` must stay.
     function = torch.autograd.Function
-    holder = function.__mro__[1] if "apply" in vars(function) else function
+    in_python = isinstance(vars(function).get("apply"), classmethod)
+    holder = function.__mro__[1] if in_python else function
     patches.set(holder, "apply", _settling_apply(holder))
     _torch.optimizer_foreach_types.append(TiedDTensor)
     patches.callback(_torch.optimizer_foreach_types.remove, TiedDTensor)
