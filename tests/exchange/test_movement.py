@@ -100,7 +100,9 @@ class Devices(TorchDispatchMode):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         self.ops.add(func.overloadpacket.__name__)
-        if "lift_fresh" not in func.name():
+        # An index list is made on the host, and then copied over.
+        copies_index = func.overloadpacket is torch.ops.aten.to and args[0].dtype == torch.int64
+        if func.namespace != "prim" and "lift_fresh" not in func.name() and not copies_index:
             leaves = torch.utils._pytree.tree_leaves((args, result))
             self.seen |= {t.device.type for t in leaves if isinstance(t, torch.Tensor)}
         return result

@@ -14,6 +14,9 @@ _START_SECONDS = 300
 # Once a rank has failed, the others get this long to report the same failure, or its cause.
 _GRACE_SECONDS = 1.5
 
+# Inductor's own pool of workers would outlive a killed rank, and crowd a small machine.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 # Forking from a server that has imported torch makes a new pool cost a second, not ten.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(

@@ -48,8 +48,6 @@ def main(pipe, rank, size, device, folder, pytest_args):
     faulthandler.register(DUMP_STACK, stack, all_threads=True)
     os.environ.update(LOOPBACK_ENV)
     os.environ.pop("PYTEST_ADDOPTS", None)
-    # Inductor's own pool of workers would outlive a killed rank, and crowd a small machine.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     importlib.import_module("tests.harness.warm")  # in case the fork server could not
     store = dist.FileStore(str(folder / "store"), size)
     group.join(device, rank, store=store, rank=rank, world_size=size)

@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import time
 import weakref
 
 import pytest
@@ -120,6 +121,9 @@ def test_memory_is_freed_without_the_cycle_collector(world):
         rows.mul_(2)
         storages = [weakref.ref(t.detach().to_local().untyped_storage()) for t in (x, rows)]
         del x, rows
+        for _ in range(500):  # gloo's thread lets go of the last message in its own time
+            if any(storage() is not None for storage in storages):
+                time.sleep(0.01)
         assert [storage() for storage in storages] == [None, None]
     finally:
         gc.enable()
