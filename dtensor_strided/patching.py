@@ -43,10 +43,7 @@ class Patches(ExitStack):
         self.set(holder, name, staticmethod(wrapper) if static else wrapper)
 
     def handle(self, handlers: dict[Op, Handler]) -> None:
-        """Serves ops on DTensors.
-
-        Context parallel swaps the handler table for a copy and back, so both get every change.
-        """
+        """Serves ops on DTensors."""
         stock = {op: _torch.context_parallel_handlers.get(op) for op in handlers}
         _update_handlers(handlers)
         self.callback(_update_handlers, stock)
@@ -54,7 +51,7 @@ class Patches(ExitStack):
     def override_autograd(self, op: Op, kernel: Callable[..., Any]) -> None:
         """Runs ``kernel(stock, keyset, *args)`` in place of an op's autograd kernel."""
         library = torch.library.Library("aten", "IMPL")
-        self.callback(library._destroy)
+        self.callback(_torch.destroy_library, library)
         for key in _AUTOGRAD_KEYS:
             stock = torch.library.get_kernel(op, key).call_boxed
             library.impl(op, functools.partial(kernel, stock), key, with_keyset=True)
@@ -69,19 +66,17 @@ def untraced(function: _Function) -> _Function:
     return function
 
 
-def run_stock(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """From an op's handler, runs it as torch would if it had none."""
-    table = _torch.dispatcher._custom_op_handlers
-    handler = table.pop(op, None)
-    try:
-        return op(*args, **kwargs)
-    finally:
-        if handler is not None:
-            table[op] = handler
+def handler_tables() -> tuple[dict[Op, Handler], dict[Op, Handler]]:
+    """The table in force, and the one that context parallel restores when it is left."""
+    return getattr(*_torch.owner("handlers")), _torch.context_parallel_handlers
+
+
+def handler_of(op: Op) -> Handler | None:
+    return handler_tables()[0].get(op)
 
 
 def _update_handlers(handlers: dict[Op, Any]) -> None:
-    for table in (_torch.dispatcher._custom_op_handlers, _torch.context_parallel_handlers):
+    for table in handler_tables():
         for op, handler in handlers.items():
             if handler is None:
                 table.pop(op, None)

@@ -111,6 +111,11 @@ def real_mesh(spec: Spec) -> DeviceMesh:
     return _torch.unwrap_fake_object(spec.mesh)
 
 
+def in_mesh(spec: Spec) -> bool:
+    """Unlike `coordinate`, this needs no plan for each rank."""
+    return _torch.is_in_mesh(real_mesh(spec))
+
+
 def rank_is_symbolic() -> bool:
     """Whether one program stands for many ranks, so that no plan may depend on the rank."""
     simulator = sys.modules.get("torch.distributed._local_tensor")

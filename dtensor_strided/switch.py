@@ -71,10 +71,10 @@ def _install() -> None:
             f"dtensor_strided needs {', '.join(absent)}, which torch {torch.__version__} lacks"
         )
     # These import what was just checked.
-    from . import attention, compiler, debugging, roots, subclasses, ties, views
+    from . import attention, compiler, debugging, losses, roots, subclasses, ties, views
     from .patching import Patches
 
     with Patches() as patches:
-        for part in (roots, views, ties, compiler, attention, subclasses, debugging):
+        for part in (roots, views, ties, losses, compiler, attention, subclasses, debugging):
             part.install(patches)
         _installed.push(patches.pop_all())

@@ -7,7 +7,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils._debug_mode import DebugMode
 
 import dtensor_strided as ds
-from dtensor_strided import _torch
+from dtensor_strided.patching import handler_tables
 from tests.harness import assert_same, on_ranks
 
 EXCHANGE = "_c10d_functional::all_to_all_single"
@@ -147,7 +147,7 @@ def test_comm_debug_mode_counts_fetches_refreshes_and_writes(world):
 
 @on_ranks(2)
 def test_tracing_leaves_the_handlers_alone(world):
-    x, before = sharded(world), dict(_torch.current("handlers"))
+    x, before = sharded(world), dict(handler_tables()[0])
     with DebugMode():
-        assert dict(_torch.current("handlers")) == before
+        assert dict(handler_tables()[0]) == before
         assert type(x.t()) is DTensor

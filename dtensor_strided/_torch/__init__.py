@@ -3,6 +3,7 @@
 Names resolve on first use, so that `enable()` can report a missing one before it changes anything.
 """
 
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -29,11 +30,7 @@ def missing() -> list[str]:
     return absent
 
 
-def current(name: str) -> Any:
-    """What a name is bound to now, for the few that torch rebinds."""
-    return resolve_name(PATHS[name])
-
-
+@cache
 def owner(name: str) -> tuple[Any, str]:
     """The module or class that holds a name, and its attribute there."""
     module, _, qualified = PATHS[name].partition(":")

@@ -27,6 +27,7 @@ PATHS = {
     "aot_config": "torch._functorch.config",
     "extract_spec_guard": "torch._dynamo.guards:extract_dtensor_spec",
     "check_spec_guard": "torch._dynamo.guards:check_dtensor_spec",
+    "same_spec": "torch.distributed.tensor._dtensor_spec:DTensorSpec._check_equals",
     "capture_joint_graph": f"{_AOT}.graph_compile:aot_dispatch_autograd_graph",
     "capture_forward_graph": f"{_AOT}.graph_compile:aot_dispatch_base_graph",
     "is_not_collective": f"{_PARTITIONERS}:is_not_collective",

@@ -18,6 +18,10 @@ PATHS = {
     "dispatcher": _DISPATCHER,
     "handlers": f"{_DISPATCHER}._custom_op_handlers",
     "dispatch_tail": f"{_TENSOR}._dispatch:OpDispatcher._dispatch_fast_path_python_tail",
+    "unwrap_call": f"{_DISPATCHER}.unwrap_to_op_info",
+    "run_on_local_tensors": f"{_DISPATCHER}._dispatch_get_local_results_slow_path",
+    "leave_loss_parallel": f"{_TENSOR}.parallel.loss:_disable_custom_loss_ops",
+    "is_in_mesh": "torch.distributed.device_mesh:DeviceMesh._is_current_rank_part_of_mesh",
     "replicate_plain": f"{_TENSOR}._dispatch:OpDispatcher._try_replicate_spec_for_scalar_tensor",
     "propagator": f"{_DISPATCHER}.sharding_propagator",
     "propagate": f"{_PROPAGATOR}.propagate_op_sharding_non_cached",
@@ -61,6 +65,7 @@ PATHS = {
     # The dispatcher and its modes
     "DispatchKey": "torch._C:DispatchKey",
     "DispatchKeySet": "torch._C:DispatchKeySet",
+    "destroy_library": "torch.library:Library._destroy",
     "exclude_keys": "torch._C:_ExcludeDispatchKeyGuard",
     "after_autograd": "torch._C:_after_autograd_keyset",
     "ops_with_kernel": "torch._C:_dispatch_get_registrations_for_dispatch_key",

@@ -47,7 +47,7 @@ def _stamped(stock: Any, *args: Any) -> Any:
 
 
 def _matches_if_stamped(spec: Any, expected: Any) -> bool:
-    return "_strided" in expected.__dict__ and spec._check_equals(expected, skip_shapes=True)
+    return "_strided" in expected.__dict__ and _torch.same_spec(spec, expected, skip_shapes=True)
 
 
 def _fold_offset(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:

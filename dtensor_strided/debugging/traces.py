@@ -7,7 +7,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from .. import _torch
-from ..patching import Op, Patches
+from ..patching import Op, Patches, handler_of
 from ..ties.tensor import TiedDTensor
 
 
@@ -44,10 +44,10 @@ def _trace(
 ) -> Any:
     """Runs an op that has a handler from inside the mode, so that its result can be recorded."""
     outer = [running for owner, running in _open.calls if owner is mode]
-    handled = TiedDTensor in types or op in _torch.dispatcher._custom_op_handlers
+    handled = TiedDTensor in types or handler_of(op) is not None
     if DTensor not in _untied(types) or not (handled or outer):
         return stock(mode, op, types, args, kwargs)
-    if outer and outer[-1] is op:  # on its way to the handler, or from there to torch's own rule
+    if outer and outer[-1] is op:  # on its way to the handler
         return NotImplemented
     depth, calls, start = mode.call_depth, _open.calls, len(mode.operators)
     try:

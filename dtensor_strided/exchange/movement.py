@@ -9,8 +9,6 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..local import LocalArray, toggle_flags
-from ..sharding.chain import Expand, Permute, Unfold, View, replay
-from ..sharding.footprint import Footprint
 from ..sharding.layout import Layout
 from ..sharding.ownership import Coordinate
 from ..sharding.request import Request
@@ -18,7 +16,6 @@ from ..sharding.transfer import Transfer, parcel, plan_transfer
 from .parcels import OWNER, VIEWER, Contents, contents
 from .transport import Pair, Post
 
-_SHORT_WINDOW = 16
 _HALO_RATIO = 8
 
 cached_transfer = lru_cache(maxsize=1024)(plan_transfer)
@@ -50,38 +47,6 @@ def store(mesh: DeviceMesh, me: Coordinate, job: Job, add: bool = False) -> None
     for _, content, parts in _carry(mesh, me, [job], [_viewed(job, job.buffer)], VIEWER, add):
         content.place(array, OWNER, parts, add)
     array.finish()
-
-
-def fold(footprint: Footprint, piece: torch.Tensor, add: bool) -> torch.Tensor:
-    """The buffer that shows as `piece`. Repeated elements are summed, or else must be equal."""
-    for at, step in reversed(list(enumerate(footprint.chain))):
-        before = replay(footprint.chain[:at], Layout.contiguous(footprint.shape))
-        assert before is not None
-        match step:
-            case View():
-                piece = piece.reshape(before.size)
-            case Permute():
-                piece = piece.permute([step.dims.index(dim) for dim in range(before.ndim)])
-            case Expand() if add:
-                piece = piece.sum_to_size(before.size)
-            case Expand():
-                piece = piece[tuple(slice(n) for n in before.size)]
-            case Unfold() if add:
-                piece = _add_windows(piece, before.size, step)
-            case Unfold():  # only a fill may write through windows
-                piece = piece[(0,) * piece.ndim].expand(before.size)
-    return piece
-
-
-def _add_windows(windows: torch.Tensor, size: tuple[int, ...], unfold: Unfold) -> torch.Tensor:
-    if unfold.size > _SHORT_WINDOW:
-        return torch.ops.aten.unfold_backward(windows, size, unfold.dim, unfold.size, unfold.step)
-    total = windows.new_zeros(size)  # torch's kernel is slower here, and needs more memory
-    reach = (windows.shape[unfold.dim] - 1) * unfold.step + 1
-    for at in range(unfold.size):
-        column = torch.ops.aten.slice.Tensor(total, unfold.dim, at, at + reach, unfold.step)
-        column.add_(windows.select(-1, at))
-    return total
 
 
 def _owned(job: Job) -> LocalArray:

@@ -40,7 +40,7 @@ class Post(NamedTuple):
         That gives each sender's tensors as one flat tensor, of the size that `incoming` says.
         """
         if not self.mesh_dims:
-            return dict
+            return lambda: {}  # noqa: PIE807
         held = {(self.me, receiver): parts for receiver, parts in outgoing.items()}
         if is_direct(self.mesh, self.mesh_dims):
             expected = {(sender, self.me): n for sender, n in incoming.items()}
@@ -48,11 +48,12 @@ class Post(NamedTuple):
         else:
             # No group spans these dims, and making one is a collective over all ranks. So the
             # messages travel along one mesh dim after another.
-            wait = held.copy
             for hop, mesh_dim in enumerate(self.mesh_dims):
                 passing = self._pairs(self.mesh_dims[: hop + 1], self.mesh_dims[hop + 1 :])
                 expected = {pair: size_of(pair) for pair in passing if pair[0] != pair[1]}
-                wait = self._hop((mesh_dim,), wait(), expected)
+                wait = self._hop((mesh_dim,), held, expected)
+                if mesh_dim != self.mesh_dims[-1]:
+                    held = wait()
         return lambda: {sender: parts[0] for (sender, _), parts in wait().items()}
 
     def _hop(

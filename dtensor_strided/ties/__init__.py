@@ -2,10 +2,11 @@
 
 from ..exchange.policy import forget_warnings
 from ..patching import Patches
-from . import integration, writes
+from . import fills, integration, writes
 
 
 def install(patches: Patches) -> None:
+    fills.install(patches)
     writes.install(patches)
     integration.install(patches)
     patches.callback(forget_warnings)

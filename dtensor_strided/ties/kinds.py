@@ -8,7 +8,8 @@ from torch.distributed.tensor import DTensor
 
 from .. import _torch
 from ..errors import StridedError
-from ..exchange.movement import Job, cached_transfer, fetch, fold, store
+from ..exchange.folding import fold
+from ..exchange.movement import Job, cached_transfer, fetch, store
 from ..exchange.policy import apply_policy, permit
 from ..local import plans_by_rank, toggle_flags
 from ..roots import Root

@@ -1,13 +1,12 @@
 """View ops that are defined by others: composite, in-place and copying variants."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from .. import _torch
 from ..errors import StridedError
+from ..fallbacks import composite_ops, decompose
 from ..patching import Handler, Op, untraced
 from ..roots import root_of, set_geometry, set_root, stored_local
 from ..sharding.layout import Layout
@@ -37,7 +36,7 @@ _COPYING = {
 
 def handlers() -> dict[Op, Handler]:
     return {
-        **dict.fromkeys(_composite_views(), _decompose),
+        **dict.fromkeys(composite_ops(_is_view), decompose),
         **dict.fromkeys(_IN_PLACE, _in_place),
         **dict.fromkeys(_COPYING, _copying),
         **reinterpret.handlers(),
@@ -45,22 +44,8 @@ def handlers() -> dict[Op, Handler]:
     }
 
 
-@cache
-def _composite_views() -> list[Op]:
-    """Autograd takes these apart, so they reach a DTensor only in inference mode."""
-    found = []
-    for qualified in _torch.ops_with_kernel("CompositeImplicitAutograd"):
-        namespace, _, rest = qualified.partition("::")
-        name, _, overload = rest.partition(".")
-        op = namespace == "aten" and getattr(getattr(aten, name), overload or "default", None)
-        if op and (op.is_view or torch.Tag.inplace_view in op.tags):
-            found.append(op)
-    return found
-
-
-@untraced
-def _decompose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op._op_dk(_torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+def _is_view(op: Op) -> bool:
+    return op.is_view or torch.Tag.inplace_view in op.tags
 
 
 @untraced

@@ -77,7 +77,7 @@ def _local_results(source: DTensor, plan: ViewPlan) -> Sequence[torch.Tensor] | 
     """None if the local tensor's strides allow no true view."""
     assert plan.local_call is not None
     (op, args), local = plan.local_call, stored_local(source)
-    if not source._spec.mesh._is_current_rank_part_of_mesh():
+    if not specs.in_mesh(source._spec):
         return [outside_mesh(local, result.spec.ndim) for result in plan.results]
     if op is aten.unfold.default and is_functional(local) and local.ndim and args[1] <= args[2]:
         target = Unfold(args[0] % local.ndim, *args[1:]).apply(layout_of(local))
@@ -190,7 +190,7 @@ def _warm_up(source: DTensor, args: Sequence[Any], key: Any, plan: ViewPlan) -> 
     plain = type(source) is DTensor and type(source._local_tensor) is torch.Tensor
     if plan.local_call is None or not plain or specs.is_symbolic(args) or specs.rank_is_symbolic():
         return False
-    if memo.recall(spec, key) or spec.mesh.get_coordinate() is None:
+    if memo.recall(spec, key) or not specs.in_mesh(spec):
         return False
     op, local_args = plan.local_call
     memo.remember(spec, key, (_METHODS.get(op, op._op), local_args, plan.results))

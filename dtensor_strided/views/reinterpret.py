@@ -43,7 +43,7 @@ def _reinterpret(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTens
     )
     if whole != source.placements:
         source = routes.reduced(source, whole)
-    inside = source.device_mesh._is_current_rank_part_of_mesh()
+    inside = specs.in_mesh(source._spec)
     if needed != source.placements or (inside and not _applies(op, stored_local(source), rest)):
         source = routes.rearranged(source, Layout.contiguous(specs.concrete(layout.size)), needed)
     local = _on_local(op, source._spec, stored_local(source), rest, result, dtype)
@@ -89,7 +89,7 @@ def _applies(op: Op, local: torch.Tensor, args: Sequence[Any]) -> bool:
 def _on_local(
     op: Op, spec: Spec, local: torch.Tensor, args: Sequence[Any], result: Layout, dtype: torch.dtype
 ) -> torch.Tensor:
-    if spec.mesh._is_current_rank_part_of_mesh() or dtype == local.dtype:
+    if specs.in_mesh(spec) or dtype == local.dtype:
         return op(local, *args)
     return outside_mesh(local.new_empty(0, dtype=dtype), result.ndim)
 

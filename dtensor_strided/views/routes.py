@@ -95,6 +95,6 @@ def _route(request: Request, me: Coordinate | None) -> Route:
 def _alias(base: Root, route: Route) -> torch.Tensor | None:
     if route.local is not None:
         return view_at(base.local, *route.local)
-    if not route.crosses_ranks and specs.coordinate(base.spec) is None:
+    if not route.crosses_ranks and not specs.in_mesh(base.spec):
         return outside_mesh(base.local, route.request.view.layout.ndim)
     return None

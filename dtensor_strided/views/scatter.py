@@ -7,7 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _torch, specs
-from ..exchange.movement import Job, cached_transfer, fold, store
+from ..exchange.folding import fold
+from ..exchange.movement import Job, cached_transfer, store
 from ..exchange.policy import permit
 from ..local import below_autograd, plans_by_rank
 from ..patching import Handler, Op, untraced
@@ -69,7 +70,7 @@ def _scatter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
             f"src size = {list(values.shape)}, slice size = {list(window.size)}"
         )
     result = specs.with_layout(spec, dense)
-    if not spec.mesh._is_current_rank_part_of_mesh():
+    if not specs.in_mesh(spec):
         return wrap(outside_mesh(base._local_tensor, layout.ndim), result)
     local_layout = Layout.dense(tuple(base._local_tensor.shape), order)
     local = base._local_tensor.new_empty_strided(*local_layout[:2]).copy_(base._local_tensor)
@@ -98,7 +99,7 @@ def _gradient(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
         )
     dense = Layout.contiguous(size)
     stays = all_pass(placements, dims) and all_pass(grad.placements, back)
-    if not (stays and grad.device_mesh._is_current_rank_part_of_mesh()):
+    if not (stays and specs.in_mesh(grad._spec)):
         dense = specs.concrete(dense)
         ((window, _),) = stock.geometry(viewing, dense, grad.dtype, specs.concrete(rest))
         return spread(grad, window, dense, placements)

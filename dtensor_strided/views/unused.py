@@ -7,7 +7,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _torch
-from ..patching import Op, Patches, run_stock, untraced
+from ..fallbacks import run_stock
+from ..patching import Op, Patches, handler_of, untraced
 from ..roots import wrap
 from ..specs import make_spec
 from ..via_views import layout_of
@@ -26,7 +27,7 @@ def install(patches: Patches) -> None:
 
 def expect_unused_pieces() -> None:
     """The gradient of a split is a `cat`. Programs that never need this leave `cat` alone."""
-    if aten.cat.default not in _torch.dispatcher._custom_op_handlers:
+    if handler_of(aten.cat.default) is None:
         _joins.handle({aten.cat.default: _join, aten.stack.default: _join})
 
 

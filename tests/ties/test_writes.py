@@ -1,8 +1,10 @@
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtensor_strided as ds
 from tests.cases import placings, table
@@ -212,3 +214,27 @@ def test_ranks_agree_when_only_one_has_to_copy(world):
     with Collectives() as sent, pytest.raises(RuntimeError, match="placement changes"):
         view.add_(operand)
     assert sent.count == 0
+
+
+@on_ranks(2)
+def test_a_write_is_seen_while_another_thread_runs_the_same_op(world):
+    """Torch does not take `xlogy.OutScalar_Other` for a write, so it has a handler."""
+    plain = world.numbered(6, 4)
+    x, other = (world.place(plain, [Shard(0)]) for _ in "xy")
+    rows = x[2:5]
+    write = lambda t: torch.xlogy(t, 2.0, out=t)
+
+    class Interrupt(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(write, x).result()
+            write(plain)
+            return func(*args, **(kwargs or {}))
+
+    write(other)
+    with Interrupt():
+        write(other)
+    assert not torch.equal(plain, world.numbered(6, 4))
+    assert_same(rows, plain[2:5])
