@@ -39,8 +39,7 @@ class WindowedModel(nn.Module):
 
 
 def next_token_loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    predicted, actual = logits[:-1].log_softmax(-1), tokens[WINDOW:]
-    return -predicted.gather(-1, actual.unsqueeze(-1)).sum() / actual.numel()
+    return nn.functional.cross_entropy(logits[:-1].mT, tokens[WINDOW:])
 
 
 def new_model() -> nn.Module:
@@ -77,12 +76,15 @@ def main() -> None:
         weights = {name: whole(tensor) for name, tensor in model.state_dict().items()}
         # The mode hooks every module's backward, and torch warns of that for the embedding.
         with CommDebugMode() as collectives, warnings.catch_warnings(action="ignore"):
-            next_token_loss(model(sharded), sharded).backward()
+            logits = model(sharded)
+            next_token_loss(logits, sharded).backward()
+        shifted = logits[:-1], sharded[WINDOW:]
 
     torch.testing.assert_close(losses, expected)
     torch.testing.assert_close(weights, reference.state_dict())
     counts = {op.__name__: count for op, count in collectives.get_comm_counts().items()}
-    assert set(counts) <= {"all_to_all_single"}, f"more than halos moved: {counts}"
+    assert set(counts) <= {"all_to_all_single", "all_reduce"}, f"something was gathered: {counts}"
+    assert all(isinstance(t, DTensor) and t.placements == (Shard(0),) for t in shifted)
     if dist.get_rank() == 0:
         print("losses:", *(f"{loss:.4f}" for loss in losses), "(same as on one device)")
         print("collectives in one forward and backward pass:", counts)

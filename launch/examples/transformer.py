@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -90,12 +90,15 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The loss, and the gradient's norm, since clipping and Adam would hide a wrong scale."""
         loss = self.model(tokens)
         loss.backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return loss.detach()
+        return torch.stack(
+            [loss.detach(), norm.full_tensor() if isinstance(norm, DTensor) else norm]
+        )
 
     # These two are what a distributed checkpoint calls.
     def state_dict(self) -> dict[str, Any]:
@@ -128,12 +131,12 @@ def main(folder: str, backend: str) -> None:
         after = [trainer.step(tokens) for tokens in my_batches[STEPS // 2 :]]
         weights = {name: part.full_tensor() for name, part in trainer.model.state_dict().items()}
 
-    losses = torch.stack(before + after)
-    dist.all_reduce(losses, dist.ReduceOp.AVG, mesh.get_group("dp"))
-    torch.testing.assert_close(losses, expected)
+    figures = torch.stack(before + after)
+    dist.all_reduce(figures, dist.ReduceOp.AVG, mesh.get_group("dp"))
+    torch.testing.assert_close(figures, expected)
     torch.testing.assert_close(weights, reference.model.state_dict())
     if dist.get_rank() == 0:
-        print("losses:", *(f"{loss:.4f}" for loss in losses), "(same as on one device)")
+        print("losses:", *(f"{loss:.4f}" for loss in figures[:, 0]), "(same as on one device)")
 
 
 if __name__ == "__main__":
