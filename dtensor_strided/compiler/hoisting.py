@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch
+from ..views.gradients import is_replayed, replayable
 
 Epilogue = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 
@@ -61,7 +62,8 @@ def hoist_views(module: GraphModule) -> Epilogue | None:
         if node not in copies:
             if node in views:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copy)
-                call = _in_grad_mode(grad_modes[node], node.target)
+                replayed = _name(node) == "as_strided" and is_replayed(value_of(node))
+                call = _in_grad_mode(grad_modes[node], _replay if replayed else node.target)
                 copies[node] = after.call_function(call, args, kwargs)
             elif node in positions:
                 copies[node] = after.call_function(operator.getitem, (inputs, positions[node]))
@@ -77,6 +79,11 @@ def hoist_views(module: GraphModule) -> Epilogue | None:
             graph.erase_node(node)
     module.recompile()
     return GraphModule(torch.nn.Module(), after).forward
+
+
+def _replay(input: DTensor, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
+    """Only after a write does autograd give a gradient to the elements outside the source view."""
+    return torch.as_strided(*replayable(input, size, stride, storage_offset))
 
 
 def _in_grad_mode(enabled: bool, target: Any) -> Callable[..., Any]:

@@ -92,7 +92,7 @@ class _AsStrided(torch.autograd.Function):
         ctx.source, ctx.placements = layout_of(source), source.placements
         ctx.root, ctx.root_placements = root.layout, root.spec.placements
         if op is aten.as_strided.default:
-            view = op.redispatch(keyset & _torch.after_autograd, *_replayable(source, *args))
+            view = op.redispatch(keyset & _torch.after_autograd, *replayable(source, *args))
         else:
             view = op.redispatch(keyset & _torch.after_autograd, source, *args)
         if view is source:
@@ -138,16 +138,24 @@ def _as_strided(stock: Kernel, keyset: Any, source: torch.Tensor, *args: Any) ->
     if not torch.is_grad_enabled():
         return stock(keyset, source, *args)
     if not source.requires_grad:
-        return stock(keyset, *_replayable(source, *args))
+        return stock(keyset, *replayable(source, *args))
     view = _AsStrided.apply(source, aten.as_strided.default, keyset, args)
     # Autograd forbids writing to a view that a Function made, lest that skip its backward. Here a
     # write replays `as_strided`, which comes back to this kernel.
     origin = _torch.get_creation_meta(source) if source._is_view() else _torch.CreationMeta.DEFAULT
     _torch.set_creation_meta(view, origin)
+    if torch.compiler.is_compiling():
+        vars(view)["_strided_version"] = view._version
     return view
 
 
-def _replayable(source: DTensor, *args: Any) -> tuple[Any, ...]:
+def is_replayed(traced: DTensor) -> bool:
+    """Whether this is the result of an `as_strided`, and its base has been written since."""
+    taken_at = vars(traced).get("_strided_version")
+    return taken_at is not None and taken_at != traced._version
+
+
+def replayable(source: DTensor, *args: Any) -> tuple[Any, ...]:
     """The same request made of the base, if it leaves its source.
 
     After a write, autograd replays the chain of views, whose gradient would stop at the source.

@@ -167,3 +167,18 @@ def test_a_flattened_inner_shard(world, backend, grad, shape):
     use = lambda flat: (flat * 2, (flat + 1).view(shape) * 2, flat[2:9] * 2)
     function = compiled(use, backend)
     check(world, lambda x: function(x.view(-1)), lambda x: use(x.view(-1)), plain, [Shard(1)])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("written", ["never", "before", "after"])
+def test_the_gradient_of_a_returned_request_that_leaves_its_source(world, written):
+    def program(x):
+        h = x * 2
+        if written == "before":
+            h[0].mul_(3)
+        beyond = h[:, 3:].as_strided((4, 3), (6, 1), 1)
+        if written == "after":
+            h[0].mul_(3)
+        return (beyond[1:],)
+
+    check(world, compiled(program), program, world.numbered(4, 6).requires_grad_(), [Shard(0)])
