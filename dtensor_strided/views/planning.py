@@ -1,5 +1,6 @@
 """Plans an ordinary view op from its source's spec: result specs, and a local op if one does."""
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import Replicate
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from .. import _torch, specs
 from ..errors import StridedError
@@ -85,8 +87,26 @@ def plan_symbolically(op: Op, spec: Spec, args: Sequence[Any]) -> ViewPlan | Non
     results, call = _usual_results(op, spec, args, layouts, traced=True)
     if results is None or call is None:
         return None
+    if op in _RESIZES and not _resizes_evenly(spec, results[0]):
+        return None
     pairs = zip(results, layouts, strict=True)
     return ViewPlan(tuple(Result(result, layout.offset) for result, layout in pairs), call)
+
+
+def _resizes_evenly(source: Spec, result: Spec) -> bool:
+    """Whether each sharded dim keeps its size, or divides among its ranks before and after."""
+    mesh = specs.real_mesh(source)
+
+    def divides(spec: Spec, dim: int) -> bool:
+        cuts = (m for m, p in enumerate(spec.placements) if specs.shard_dim(p) == dim)
+        return guard_or_true(spec.shape[dim] % math.prod(map(mesh.size, cuts)) == 0)
+
+    for p, q in zip(source.placements, result.placements, strict=True):
+        if (before := specs.shard_dim(p)) is not None and (after := specs.shard_dim(q)) is not None:
+            kept = guard_or_false(source.shape[before] == result.shape[after])
+            if not (kept or (divides(source, before) and divides(result, after))):
+                return False
+    return True
 
 
 def _is_whole_slice(dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> bool:

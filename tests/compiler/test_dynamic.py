@@ -78,3 +78,12 @@ def test_a_slice_that_depends_on_data(world):
         for got, want in zip(function(x, end), program(plain, end), strict=True):
             assert_same(got, want)
     assert counter.frame_count == 1
+
+
+@on_ranks(4)
+def test_flattening_a_dim_that_divides_by_each_mesh_dim_but_not_by_both(world):
+    program = lambda x: (x.view(-1, 8).t(),)
+    function = compiled(program, dynamic=True)
+    for rows in (12, 6, 2):
+        plain = world.numbered(rows, 4, 8)
+        check(world, function, program, plain, [Shard(0), Shard(0)], world.mesh(2, 2))
