@@ -73,6 +73,17 @@ def _placements(
     return [rng.choice(options + ["Partial()"] * partial) for _ in mesh]
 
 
+def _repeats(t: torch.Tensor, expanded: bool = True) -> bool:
+    """Whether `t` shows an element twice, with or without its expanded dims."""
+    if t.numel() == 0:
+        return False
+    size = [n if s or expanded else 1 for n, s in zip(t.shape, t.stride(), strict=True)]
+    addresses = torch.arange(t.untyped_storage().nbytes() // t.element_size())
+    return len(addresses.as_strided(size, t.stride(), t.storage_offset()).unique()) < math.prod(
+        size
+    )
+
+
 class _Writer:
     def __init__(self, rng: random.Random, program: Program) -> None:
         self.rng, self.program = rng, program
@@ -154,20 +165,23 @@ class _Writer:
     def _mutation(self, name: str, t: torch.Tensor) -> str:
         rng, k = self.rng, self.rng.randint(2, 9)
         options = [f"{name}.zero_()", f"{name}.fill_({k})", f"{name}[...] = {k}"]
-        if self.program.compiled and any(".unfold" in line for line in self.program.lines):
-            return ""  # compile refuses a write to any part of overlapping windows
-        addresses = torch.arange(t.untyped_storage().nbytes() // t.element_size())
-        if (
-            addresses.as_strided(t.shape, t.stride(), t.storage_offset()).unique().numel()
-            < t.numel()
+        compiled = self.program.compiled
+        if compiled and (
+            any(".unfold" in line for line in self.program.lines)
+            or any(_repeats(view, expanded=False) for view in self.values.values())
         ):
+            return ""  # compile refuses a write to any part of overlapping windows
+        if _repeats(t):
             # Only a fill has a meaning here, and autograd gives none to that.
             return "" if self.tracked else rng.choice(options)
         options += [f"{name}.mul_(-2)", f"{name}.neg_()", f"{name}.copy_({name} * 3)"]
         if "Partial()" not in self.program.placements:
             options += [f"{name}.add_({k})"] * 2
             if not self.tracked:
-                options += [f"torch.add({name}, {k}, out={name})"]
+                # Dynamo takes only a contiguous `out`.
+                options += [f"torch.add({name}, {k}, out={name})"] * (
+                    t.is_contiguous() or not compiled
+                )
                 options += [f"torch._foreach_add_([{name}], {k})"] * (
                     not t.is_conj() and not t.is_neg()
                 )
