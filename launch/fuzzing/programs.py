@@ -172,8 +172,10 @@ class _Writer:
         ):
             return ""  # compile refuses a write to any part of overlapping windows
         if _repeats(t):
-            # Only a fill has a meaning here, and autograd gives none to that.
-            return "" if self.tracked else rng.choice(options)
+            # Only a fill has a meaning here. Autograd gives none to that, and an exchanged view
+            # refuses it when it is read as another type.
+            reinterpreted = self.reinterpreted or t.is_conj() or t.is_neg()
+            return "" if self.tracked or reinterpreted else rng.choice(options)
         options += [f"{name}.mul_(-2)", f"{name}.neg_()", f"{name}.copy_({name} * 3)"]
         if "Partial()" not in self.program.placements:
             options += [f"{name}.add_({k})"] * 2
