@@ -176,7 +176,9 @@ class _Writer:
             # refuses it when it is read as another type.
             reinterpreted = self.reinterpreted or t.is_conj() or t.is_neg()
             return "" if self.tracked or reinterpreted else rng.choice(options)
-        options += [f"{name}.mul_(-2)", f"{name}.neg_()", f"{name}.copy_({name} * 3)"]
+        options += [f"{name}.mul_(-2)", f"{name}.neg_()"]
+        if not compiled or len(self.program.mesh) == 1:  # torch cannot trace it for strided shards
+            options += [f"{name}.copy_({name} * 3)"]
         if "Partial()" not in self.program.placements:
             options += [f"{name}.add_({k})"] * 2
             if not self.tracked:
