@@ -12,10 +12,10 @@ import torch
 
 from . import _torch
 from .errors import StridedError
+from .layouts import layout_of, run_chain
 from .sharding.chain import ALL, Chain, replay
 from .sharding.layout import Layout
 from .sharding.solver import solve
-from .via_views import layout_of, run_chain
 
 # Functionalization zeroes the elements that an `unfold` skips when it is written through.
 WRITABLE_WHEN_TRACED = ALL - {"unfold"}

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from . import _torch
+from .arguments import checked_ops, checked_request
 from .errors import StridedError
+from .layouts import layout_of, run_chain
 from .patching import Op, Patches, untraced
 from .sharding.chain import ALL, Chain, Permute, Unfold
 from .sharding.layout import Layout
 from .sharding.solver import solve
-from .via_views import checked_ops, checked_request, layout_of, run_chain
 
 _registered: dict[type, frozenset[str]] = {}
 _installed: list[ExitStack] = []  # while enabled, holds what will undo the registrations

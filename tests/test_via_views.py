@@ -6,8 +6,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_strided import ALL, StridedError, as_strided_via_views
+from dtensor_strided.arguments import checked_request
+from dtensor_strided.layouts import layout_of
 from dtensor_strided.sharding.layout import Layout
-from dtensor_strided.via_views import checked_request, layout_of
 
 from .sharding.views import dense_layouts, views_of
 

@@ -10,9 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .. import _torch, specs
+from ..arguments import checked_request
 from ..exchange.parcels import contents
 from ..exchange.policy import received_counts, remedy
 from ..exchange.transport import is_direct
+from ..layouts import layout_of
 from ..roots import Root, root_of, stored_local, wrap
 from ..settings import state
 from ..sharding.layout import Layout
@@ -22,7 +24,6 @@ from ..sharding.strategy import local_sharding
 from ..sharding.transfer import plan_transfer
 from ..specs import Placements
 from ..ties.kinds import Exchange, crossed_mesh_dims
-from ..via_views import checked_request, layout_of
 from ..views.routes import stand_in
 from ..views.strided import plan_strided
 from .report import Crossing, Explanation, Placed

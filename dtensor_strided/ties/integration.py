@@ -7,9 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _torch
+from ..layouts import layout_of
 from ..patching import Patches, untraced
 from ..roots import as_root, is_view, make_root, set_geometry, stored_local
-from ..via_views import layout_of
 from .rules import count_writes
 from .tensor import TiedDTensor, alias_of, current_local, settle_autograd, tie_of, write_to
 from .tie import commit, live, prepare, refresh

@@ -11,6 +11,7 @@ from ..errors import StridedError
 from ..exchange.folding import fold
 from ..exchange.movement import Job, cached_transfer, fetch, store
 from ..exchange.policy import apply_policy, permit
+from ..layouts import run_chain
 from ..local import plans_by_rank, toggle_flags
 from ..roots import Root
 from ..sharding.footprint import footprint
@@ -19,7 +20,6 @@ from ..sharding.ownership import Coordinate, Sharding
 from ..sharding.request import Request
 from ..sharding.transfer import Transfer, fetch_mesh_dims, store_mesh_dims
 from ..specs import Spec, coordinate, real_mesh, sharded
-from ..via_views import run_chain
 from .tie import Tie, Write
 
 

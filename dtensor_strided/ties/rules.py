@@ -9,11 +9,11 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _torch
 from ..errors import StridedError
+from ..layouts import layout_of
 from ..patching import Op
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
 from ..specs import Spec, shard_dim
-from ..via_views import layout_of
 from .tie import count_write
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

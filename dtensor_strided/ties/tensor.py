@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from .. import _torch
 from ..errors import StridedError
+from ..layouts import layout_of
 from ..patching import Handler, Op, untraced
 from ..roots import Root, as_root, root_of, set_root, stored_local, wrap, wrap_view
 from ..specs import Spec
-from ..via_views import layout_of
 from . import rules
 from .tie import Tie, Write, commit, deferral, deferred, prepare, refresh, refresh_soon
 

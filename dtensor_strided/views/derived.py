@@ -7,11 +7,11 @@ from torch.distributed.tensor import DTensor
 
 from ..errors import StridedError
 from ..fallbacks import composite_ops, decompose
+from ..layouts import layout_of
 from ..patching import Handler, Op, untraced
 from ..roots import root_of, set_geometry, set_root, stored_local
 from ..sharding.layout import Layout
 from ..ties.tensor import TiedDTensor, tie_of, view_handlers
-from ..via_views import layout_of
 from . import reinterpret, stock
 from .ordinary import take_views
 from .planning import plan_view

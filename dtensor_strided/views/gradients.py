@@ -11,6 +11,8 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .. import _torch, specs
+from ..arguments import checked_request
+from ..layouts import layout_of, run_chain
 from ..local import below_autograd, plans_by_rank
 from ..patching import Handler, Op, Patches, untraced
 from ..roots import Root, root_of, stored_local, wrap
@@ -20,7 +22,6 @@ from ..sharding.overlap import overlaps
 from ..sharding.solver import solve
 from ..specs import Placements
 from ..ties.tensor import current_local, view_handlers
-from ..via_views import checked_request, layout_of, run_chain
 from . import routes
 from .scatter import spread
 from .strided import requested, restate

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _torch, specs
+from ..layouts import layout_of, run_chain
 from ..local import WRITABLE_WHEN_TRACED, is_functional
 from ..patching import Handler, Op, untraced
 from ..roots import Root, offset_of, root_of, stored_local, wrap, wrap_view
@@ -16,7 +17,6 @@ from ..sharding.solver import solve
 from ..specs import Spec
 from ..ties.kinds import outside_mesh
 from ..ties.tensor import current_local, make_view, tie_of
-from ..via_views import layout_of, run_chain
 from . import memo, routes, stock
 from .notes import note_placements
 from .planning import RESHAPES, ViewPlan, plan_view

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from .. import specs
+from ..layouts import layout_of
 from ..patching import Handler, Op, untraced
 from ..roots import Root, root_of, stored_local
 from ..sharding.layout import Layout
@@ -14,7 +15,6 @@ from ..sharding.ownership import scales_evenly
 from ..specs import Placements, Spec
 from ..ties.kinds import outside_mesh
 from ..ties.tensor import make_view, tie_of
-from ..via_views import layout_of
 from . import routes, stock
 
 aten = torch.ops.aten

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import specs
+from ..layouts import layout_of
 from ..local import view_at
 from ..log import log_plan
 from ..roots import Root, root_of, stored_local
@@ -18,7 +19,6 @@ from ..specs import Placements, Spec
 from ..ties.kinds import Exchange, Reduction, crossed_mesh_dims, outside_mesh
 from ..ties.tensor import make_view, tie_of
 from ..ties.tie import Tie, refresh_soon
-from ..via_views import layout_of
 
 
 class Route(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
+from ..layouts import layout_of
 from ..local import below_autograd
 from ..patching import Op
 from ..sharding.layout import Layout
 from ..specs import Spec, is_symbolic
-from ..via_views import layout_of
 
 
 class StockAnswer(NamedTuple):

@@ -8,7 +8,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import specs
+from ..arguments import checked_request
 from ..errors import StridedError
+from ..layouts import layout_of
 from ..patching import Handler, Op, untraced
 from ..roots import Root, offset_of, root_of
 from ..sharding.chain import replay
@@ -16,7 +18,6 @@ from ..sharding.layout import Layout
 from ..sharding.solver import MAX_DIMS, solve
 from ..specs import Spec
 from ..ties.tensor import tie_of
-from ..via_views import checked_request, layout_of
 from . import memo, routes
 from .ordinary import take_alias
 from .planning import check_masks, own_placements

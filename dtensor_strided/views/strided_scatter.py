@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from .. import _torch, specs
 from ..errors import StridedError
+from ..layouts import layout_of
 from ..roots import root_of
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
 from ..ties.rules import placed_like
 from ..ties.tie import deferred
-from ..via_views import layout_of
 from .strided import requested, restate
 
 

@@ -8,7 +8,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import specs
+from ..arguments import checked_request
 from ..errors import StridedError
+from ..layouts import layout_of
 from ..roots import root_of
 from ..sharding.chain import Chain
 from ..sharding.layout import Layout
@@ -16,7 +18,6 @@ from ..sharding.overlap import overlaps
 from ..sharding.request import Request, Sharded
 from ..sharding.solver import solve
 from ..ties.tensor import tie_of
-from ..via_views import checked_request, layout_of
 from .planning import own_placements, plan_symbolically
 from .strided import requested
 

@@ -8,10 +8,10 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from .. import _torch
 from ..fallbacks import run_stock
+from ..layouts import layout_of
 from ..patching import Op, Patches, handler_of, untraced
 from ..roots import wrap
 from ..specs import make_spec
-from ..via_views import layout_of
 
 aten = torch.ops.aten
 

@@ -7,10 +7,10 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_strided.exchange import transport
+from dtensor_strided.layouts import layout_of
 from dtensor_strided.roots import wrap
 from dtensor_strided.sharding.layout import Layout
 from dtensor_strided.specs import make_spec
-from dtensor_strided.via_views import layout_of
 from tests.cases import table
 from tests.harness import Collectives, assert_same, on_ranks
 

@@ -3,6 +3,7 @@ from itertools import product
 import pytest
 import torch
 
+from dtensor_strided.layouts import layout_of, run_chain
 from dtensor_strided.sharding.chain import (
     ALL,
     Diagonal,
@@ -15,7 +16,6 @@ from dtensor_strided.sharding.chain import (
     replay,
 )
 from dtensor_strided.sharding.layout import Layout
-from dtensor_strided.via_views import layout_of, run_chain
 
 LAYOUTS = [
     Layout((), (), 2),
