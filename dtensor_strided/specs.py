@@ -121,12 +121,12 @@ def rank_is_symbolic() -> bool:
     simulator = sys.modules.get("torch.distributed._local_tensor")
     if simulator and simulator.local_tensor_mode():
         return True
-    return _torch.is_tracing() and _one_rank_config().compile_on_one_rank
+    return _torch.is_tracing() and compiles_on_one_rank()
 
 
-def _one_rank_config() -> Any:
+def compiles_on_one_rank() -> bool:
     moved_here = hasattr(torch.compiler.config, "compile_on_one_rank")
-    return torch.compiler.config if moved_here else _torch.distributed_config
+    return (torch.compiler.config if moved_here else _torch.distributed_config).compile_on_one_rank
 
 
 def coordinate(spec: Spec) -> Coordinate | None:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from .. import _torch, settings
 from ..patching import Patches
+from ..specs import compiles_on_one_rank
 
 _NAMES_ADDRESSES = ("as_strided", "storage_offset")
 
@@ -32,7 +33,7 @@ def guard_settings(output_graph: Any) -> None:
 
 def cache_tag(output_graph: Any, has_dtensors: bool) -> str:
     """What shapes a graph and is missing from torch's cache key. Ranks may share one cache."""
-    by_rank = has_dtensors and not _torch.distributed_config.compile_on_one_rank
+    by_rank = has_dtensors and not compiles_on_one_rank()
     rank = dist.get_rank() if by_rank and dist.is_initialized() else None
     addressed = getattr(output_graph, "_strided_names_addresses", True)
     offsets = [twin.storage_offset() for _, twin in _inputs(output_graph) if addressed]
