@@ -83,6 +83,8 @@ def plan_symbolically(op: Op, spec: Spec, args: Sequence[Any]) -> ViewPlan | Non
     if op is aten.slice.Tensor and _is_whole_slice(*args):
         # Indexing skips this slice for fixed sizes. For symbolic ones torch would gather the dim.
         return ViewPlan((Result(spec, 0),), (aten.alias.default, ()))
+    if _has_empty_symbolic_shard(spec):
+        return None
     layouts = _layouts(op, specs.layout_in(spec), args)
     results, call = _usual_results(op, spec, args, layouts, traced=True)
     if results is None or call is None:
@@ -93,13 +95,26 @@ def plan_symbolically(op: Op, spec: Spec, args: Sequence[Any]) -> ViewPlan | Non
     return ViewPlan(tuple(Result(result, layout.offset) for result, layout in pairs), call)
 
 
+def _shards(spec: Spec, dim: int) -> int:
+    sizes = zip(specs.real_mesh(spec).shape, spec.placements, strict=True)
+    return math.prod(n for n, p in sizes if specs.shard_dim(p) == dim)
+
+
+def _has_empty_symbolic_shard(spec: Spec) -> bool:
+    """Torch solves guards by dividing by a local size, and fails on the ranks where it is 0."""
+    for dim, n in enumerate(spec.shape):
+        if isinstance(n, torch.SymInt) and n.node.hint is not None:
+            size, shards = n.node.hint, _shards(spec, dim)
+            if math.ceil(size / shards) * (shards - 1) >= size:
+                return True
+    return False
+
+
 def _resizes_evenly(source: Spec, result: Spec) -> bool:
     """Whether each sharded dim keeps its size, or divides among its ranks before and after."""
-    mesh = specs.real_mesh(source)
 
     def divides(spec: Spec, dim: int) -> bool:
-        cuts = (m for m, p in enumerate(spec.placements) if specs.shard_dim(p) == dim)
-        return guard_or_true(spec.shape[dim] % math.prod(map(mesh.size, cuts)) == 0)
+        return guard_or_true(spec.shape[dim] % _shards(spec, dim) == 0)
 
     for p, q in zip(source.placements, result.placements, strict=True):
         if (before := specs.shard_dim(p)) is not None and (after := specs.shard_dim(q)) is not None:

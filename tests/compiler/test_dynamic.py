@@ -1,5 +1,7 @@
 """Symbolic sizes."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.distributed.tensor import Shard
@@ -87,3 +89,14 @@ def test_flattening_a_dim_that_divides_by_each_mesh_dim_but_not_by_both(world):
     for rows in (12, 6, 2):
         plain = world.numbered(rows, 4, 8)
         check(world, function, program, plain, [Shard(0), Shard(0)], world.mesh(2, 2))
+
+
+@on_ranks(4)
+def test_symbolic_bounds_on_empty_shards(world):
+    def program(x, columns=slice(0, 5, 1)):
+        h = x + 1
+        h[:, columns].permute(0, 1).mul_(2)
+        return (h,)
+
+    function = partial(compiled(program, dynamic=True), columns=slice(0, 5, 1))
+    check(world, function, program, world.numbered(2, 8).requires_grad_(), [Shard(0)])
