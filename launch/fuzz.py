@@ -42,7 +42,7 @@ def fuzz(options: argparse.Namespace) -> bool:
     start = shown = time.monotonic()
     for done in count(1):
         program = programs.random_program(
-            options.seed * 10**9 + done, runner.meshes(), options.compiled
+            options.seed * 10**9 + done, runner.meshes(), options.compiled, options.gradients
         )
         try:
             runner.run(program)
@@ -86,6 +86,7 @@ def main() -> int:
     parser.add_argument("--programs", type=int, help="stop after this many")
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--compiled", type=float, default=0.002, help="the share to compile")
+    parser.add_argument("--gradients", type=float, default=0.2, help="the share to differentiate")
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,9 @@ def test_random_programs(world):
         pytest.skip("the fuzzer runs on gloo")
     for number in range(100 * world.size, 100 * world.size + 100):
         seed = number * programs.PER_TENSOR
-        program = programs.random_program(seed, runner.meshes(), compiled_share=0.01)
+        program = programs.random_program(
+            seed, runner.meshes(), compiled_share=0.01, grad_share=0.3
+        )
         try:
             runner.run(program)
         except Exception as error:

@@ -10,7 +10,7 @@ import torch
 
 _SIZES = [1, 2, 3, 4, 4, 5, 6, 8, 8, 12]
 _DTYPES = ["float64"] * 6 + ["float32", "int64", "int16", "complex128"]
-_MODES = ["plain"] * 7 + ["grad"] * 2 + ["inference"]
+_MODES = ["plain"] * 7 + ["inference"]
 # So many seeds in a row start from one sharded tensor, since torch is slow to plan for a new one.
 PER_TENSOR = 25
 
@@ -43,11 +43,13 @@ def reversed_strides(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
 
 
-def random_program(seed: int, meshes: list[tuple[int, ...]], compiled_share: float) -> Program:
+def random_program(
+    seed: int, meshes: list[tuple[int, ...]], compiled_share: float, grad_share: float
+) -> Program:
     rng, shared = random.Random(seed), random.Random(f"tensor {seed // PER_TENSOR}")
     shape = tuple(shared.choice(_SIZES) for _ in range(shared.choice([1, 2, 2, 2, 3])))
-    mode, mesh = shared.choice(_MODES), shared.choice(meshes)
-    compiled = rng.random() < compiled_share
+    mode = "grad" if shared.random() < grad_share else shared.choice(_MODES)
+    mesh, compiled = shared.choice(meshes), rng.random() < compiled_share
     dtype = "float64" if mode == "grad" or compiled else shared.choice(_DTYPES)
     program = Program(
         shape,
