@@ -7,7 +7,7 @@ usage() {
 usage: launch/run.sh COMMAND [ARGS]
 
   demo                           launch/demo.py under torchrun
-  test [PYTEST ARGS]             the tests; add --device cuda for NCCL
+  test [PYTEST ARGS]             the tests; -m "" adds the slow ones, --device cuda uses NCCL
   test --torchrun [PYTEST ARGS]  the distributed tests, on torchrun's ranks
   bench [NAMES] [--update-docs]  the benchmarks, or the named ones; --help lists them
   fuzz [ARGS]                    launch/fuzz.py
@@ -77,7 +77,7 @@ run_test() {
         # Every rank must collect the same tests in the same order.
         PYTHONHASHSEED=0 torchrun -m pytest -p no:cacheprovider ${args[@]+"${args[@]}"}
     fi
-    exec "$python" -m pytest -n "$workers" "$@"
+    exec "$python" -m pytest -n "$workers" -m "not slow" "$@"
 }
 
 run_lint() {

@@ -141,6 +141,7 @@ def test_a_mode_inside_the_checkpoint_still_sees_the_exchange(world):
 
 
 @on_ranks(2, timeout=300)
+@pytest.mark.slow
 def test_a_compiled_region_is_one_op_to_save_or_recompute(world):
     region = torch.compile(
         exchanged, fullgraph=True, options={"wrap_inductor_compiled_regions": True}

@@ -77,6 +77,7 @@ def test_hugging_face(world, example):
     example("hugging_face").main()
 
 
+@pytest.mark.slow
 def test_the_benchmarks_start_their_own_ranks_and_report(tmp_path):
     plot = tmp_path / "plot.png"
     names = ["views", "exchange", "planning", "backward", "memory"]

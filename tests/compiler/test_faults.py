@@ -100,6 +100,7 @@ def compare_plain_scatters():
     assert len(seen) == 1
 
 
+@pytest.mark.slow
 def test_scatters_into_an_expanded_plain_tensor(pytestconfig):
     """In a process of its own, since the fault writes out of bounds."""
     script = "from tests.compiler.test_faults import *; compare_plain_scatters()"

@@ -4,6 +4,7 @@ import gc
 import io
 import weakref
 
+import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -49,6 +50,7 @@ def test_a_warm_function_follows_the_switch_and_its_settings(world):
 
 
 @on_ranks(2)
+@pytest.mark.slow
 def test_a_disk_cache_shared_by_ranks_and_settings(world, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(world.tmp_path))
     for warm in (False, True):
