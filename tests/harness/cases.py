@@ -7,4 +7,5 @@ def world_size_of(item):
 
 
 def timeout_of(item):
-    return item.get_closest_marker("on_ranks").kwargs["timeout"] or item.config.option.rank_timeout
+    usual = item.config.option.rank_timeout * (5 if item.get_closest_marker("slow") else 1)
+    return item.get_closest_marker("on_ranks").kwargs["timeout"] or usual
