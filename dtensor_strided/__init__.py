@@ -1,11 +1,11 @@
 """Views of a DTensor that behave as they would on one device. Importing this changes nothing."""
 
 from .errors import StridedError
-from .explanation import Explanation, explain
-from .sharding.chain import ALL
-from .subclasses import register_subclass
+from .explain import Explanation, explain
+from .extras.subclass_registry import register_subclass
+from .ops.via_views import as_strided_via_views
+from .sharding.solver.chain import ALL
 from .switch import disable, enable, is_enabled
-from .via_views import as_strided_via_views
 
 __all__ = [
     "ALL",

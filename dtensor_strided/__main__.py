@@ -10,8 +10,8 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate
 
 from . import explain
-from .explanation.inquiry import described
-from .specs import moved, shard, shard_dim
+from .explain.inquiry import described
+from .runtime.specs import moved, shard, shard_dim
 
 _EXAMPLE = "example: %(prog)s --shape 4,6 --mesh 2 --placements S0 --size 6,4 --stride 4,1"
 # A call such as Shard(0) is one word, whatever it holds.

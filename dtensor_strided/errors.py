@@ -2,4 +2,4 @@
 
 
 class StridedError(RuntimeError):
-    """A view, or a write through one, that cannot be served. Every rank raises it alike."""
+    """A view, or a write through one, that cannot be served."""

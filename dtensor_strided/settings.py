@@ -9,12 +9,13 @@ class Settings(NamedTuple):
     communication: Communication = "allow"
     keep_sharded: bool = False
     plain_tensors: bool = False
+    domain_parallel: bool = False
 
 
 class _State:
     current: Settings | None = None  # None while disabled
-    # Counts the calls of disable(), after which writes went unseen.
-    interruptions = 0
+    # Stands for the time from one enable() to the next disable(), in which every write is seen.
+    period: object = None
 
     @property
     def token(self) -> str:
@@ -23,7 +24,8 @@ class _State:
 
 
 state = _State()
+_DEFAULT = Settings()
 
 
 def settings() -> Settings:
-    return state.current or Settings()
+    return state.current or _DEFAULT

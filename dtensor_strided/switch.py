@@ -1,17 +1,22 @@
 """Turning the package on and off."""
 
 import threading
+import warnings
 from contextlib import ExitStack
+from functools import cache
 from typing import get_args
 
 import torch
 
-from . import _torch
 from .errors import StridedError
+from .features import FEATURES
 from .settings import Communication, Settings, state
+
+NEWEST_TESTED_TORCH = (2, 16)
 
 _lock = threading.RLock()
 _installed = ExitStack()
+_for_plain_tensors = ExitStack()
 
 
 class Restorer:
@@ -28,7 +33,11 @@ class Restorer:
 
 
 def enable(
-    communication: Communication = "allow", keep_sharded: bool = False, plain_tensors: bool = False
+    communication: Communication = "allow",
+    keep_sharded: bool = False,
+    plain_tensors: bool = False,
+    *,
+    domain_parallel: bool = False,
 ) -> Restorer:
     """Makes every view of a DTensor behave as it would on one device. Call it on every rank.
 
@@ -37,17 +46,20 @@ def enable(
             once per call site, or raises a `StridedError`.
         keep_sharded: keep slices of a sharded dim sharded, where torch replicates them.
         plain_tensors: also mend torch's `as_strided` faults on ordinary tensors.
+        domain_parallel: keep a program that was written for one device sharded along its
+            sequence, time or space dim, so that only halos and statistics move.
     """
     if communication not in get_args(Communication):
         raise ValueError(f"communication must be in {get_args(Communication)}: {communication!r}")
+    flags = keep_sharded, plain_tensors, domain_parallel
     with _lock:
         restorer = Restorer(state.current)
-        _switch_to(Settings(communication, bool(keep_sharded), bool(plain_tensors)))
+        _switch_to(Settings(communication, *map(bool, flags)))
     return restorer
 
 
 def disable() -> None:
-    """Leaves torch exactly as it was before `enable()`."""
+    """Undoes every change that `enable()` made to torch. Existing DTensors keep their offsets."""
     _switch_to(None)
 
 
@@ -57,24 +69,45 @@ def is_enabled() -> bool:
 
 def _switch_to(wanted: Settings | None) -> None:
     with _lock:
-        if state.current is None and wanted is not None:
+        before = state.current
+        if wanted == before:
+            return
+        if before is None:
             _install()
-        elif state.current is not None and wanted is None:
+            state.period = object()
+        elif wanted is None:
             _installed.close()
-            state.interruptions += 1
+            state.period = None
         state.current = wanted
+        _follow_settings(wanted)
 
 
 def _install() -> None:
-    if absent := _torch.missing():
-        raise StridedError(
-            f"dtensor_strided needs {', '.join(absent)}, which torch {torch.__version__} lacks"
-        )
-    # These import what was just checked.
-    from . import attention, compiler, debugging, losses, roots, subclasses, ties, views
-    from .patching import Patches
+    if complaint := FEATURES[0].complaint():
+        raise StridedError(complaint)
+    _warn_if_untested(torch.__version__)
+    from ._torch.patches import Patches  # which imports what was just checked
 
     with Patches() as patches:
-        for part in (roots, views, ties, losses, compiler, attention, subclasses, debugging):
-            part.install(patches)
+        for feature in FEATURES:
+            feature.install(patches)
         _installed.push(patches.pop_all())
+
+
+def _follow_settings(settings: Settings | None) -> None:
+    from ._torch.patches import Patches
+    from .ops import as_strided_autograd
+    from .runtime.cache import clear_memo
+
+    clear_memo()
+    _for_plain_tensors.close()
+    if settings and settings.plain_tensors:
+        as_strided_autograd.mend_plain_tensors(_for_plain_tensors.enter_context(Patches()))
+
+
+@cache
+def _warn_if_untested(version: str) -> None:
+    if tuple(map(int, version.split(".")[:2])) > NEWEST_TESTED_TORCH:
+        tested = ".".join(map(str, NEWEST_TESTED_TORCH))
+        message = f"dtensor_strided is tested up to torch {tested}, and this is torch {version}"
+        warnings.warn(message, stacklevel=5)

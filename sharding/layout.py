@@ -7,6 +7,9 @@ from typing import NamedTuple
 class Layout(NamedTuple):
     """Index ``i`` lies at address ``offset + sum(i[d] * stride[d])``.
 
+    A stride may be negative only in the window of a `Copy`. The properties that speak of addresses
+    as a whole, such as `last`, are for layouts with none.
+
     The methods use only arithmetic and comparisons, so symbolic integers pass through.
 
     >>> Layout.contiguous((2, 3)).permuted((1, 0))
@@ -74,6 +77,30 @@ class Layout(NamedTuple):
         return Layout(
             tuple(self.size[d] for d in dims), tuple(self.stride[d] for d in dims), self.offset
         )
+
+    def narrowed(self, start: Sequence[int], size: Sequence[int]) -> "Layout":
+        """The box of `size` indices that begins at `start`."""
+        shift = sum(i * s for i, s in zip(start, self.stride, strict=True))
+        return Layout(tuple(size), self.stride, self.offset + shift)
+
+    def flipped(self, dims: Sequence[int]) -> "Layout":
+        """The same addresses, with each of `dims` read backwards.
+
+        >>> Layout.contiguous((2, 3)).flipped([1])
+        Layout(size=(2, 3), stride=(3, -1), offset=2)
+        """
+        stride = tuple(-s if dim in dims else s for dim, s in enumerate(self.stride))
+        shift = sum((self.size[dim] - 1) * self.stride[dim] for dim in dims)
+        return Layout(self.size, stride, self.offset + shift)
+
+    @property
+    def backward_dims(self) -> tuple[int, ...]:
+        return tuple(dim for dim, s in enumerate(self.stride) if s < 0)
+
+    def unexpanded(self) -> "Layout":
+        """With one index in each dim whose stride is 0."""
+        size = tuple(n if s else min(n, 1) for n, s in self.dims)
+        return Layout(size, self.stride, self.offset)
 
     def shifted(self, by: int) -> "Layout":
         return Layout(self.size, self.stride, self.offset + by)

@@ -1,10 +1,11 @@
-"""Whether a layout uses an address twice.
+"""Whether a layout uses an address twice, or two layouts share one.
 
 Two indices collide when their difference ``d`` is not zero and ``sum(d[i] * stride[i]) == 0``.
 That bounded Diophantine problem is NP-hard, but fixing ``d`` from the largest stride down leaves
 few candidates: the smaller strides must reach what is left, and their gcd must divide it.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from math import gcd
@@ -25,8 +26,26 @@ def overlaps(layout: Layout) -> bool:
     if layout.numel > layout.last - layout.offset + 1 or repeats(layout):
         return True
     dims = sorted(((n, s) for n, s in layout.dims if n > 1), key=lambda dim: -dim[1])
-    candidates = _collisions(dims, 0, moved=False)
-    return any(islice(candidates, _MOST_CANDIDATES)) or next(candidates, None) is not None
+    return _any_or_undecided(_collisions(dims, 0, moved=False))
+
+
+def intersect(a: Layout, b: Layout) -> bool:
+    """Exact, except that layouts too tangled to decide count as sharing an address.
+
+    An address of `a`, counted up from its first, must equal one of `b`, counted down from its last.
+
+    >>> column = Layout((8,), (4,))
+    >>> intersect(column, Layout((3, 3), (4, 1), 9)), intersect(column, Layout((3, 3), (4, 1), 8))
+    (False, True)
+    """
+    if a.is_empty or b.is_empty or a.last < b.offset or b.last < a.offset:
+        return False
+    steps: Counter[int] = Counter()
+    for n, stride in a.dims + b.dims:
+        if n > 1 and stride:
+            steps[stride] += n - 1
+    dims = [(steps[stride] + 1, stride) for stride in sorted(steps, reverse=True)]
+    return _any_or_undecided(_sums(dims, b.last - a.offset))
 
 
 def repeats(layout: Layout) -> bool:
@@ -34,19 +53,39 @@ def repeats(layout: Layout) -> bool:
     return not layout.is_empty and any(n > 1 and s == 0 for n, s in layout.dims)
 
 
+def _any_or_undecided(candidates: Iterator[bool]) -> bool:
+    return any(islice(candidates, _MOST_CANDIDATES)) or next(candidates, None) is not None
+
+
 def _collisions(dims: list[tuple[int, int]], gap: int, moved: bool) -> Iterator[bool]:
     """Yields, for each candidate, whether it closes `gap` with some dim moved."""
     yield moved and gap == 0
-    if not dims:
-        return
-    (n, stride), rest = dims[0], dims[1:]
-    reach, unit = sum((m - 1) * s for m, s in rest), gcd(*(s for _, s in rest))
-    low = max(-((reach - gap) // stride), 1 - n if moved else 0)
-    high = min((gap + reach) // stride, n - 1)
-    step = 1
-    if unit:
-        common = gcd(stride, unit)
-        step = unit // common
-        low += (gap // common * pow(stride // common, -1, step) - low) % step
-    for d in range(low, high + 1, step):
-        yield from _collisions(rest, gap - d * stride, moved or d != 0)
+    if dims:
+        (n, stride), rest = dims[0], dims[1:]
+        reach = sum((m - 1) * s for m, s in rest)
+        low = max(-((reach - gap) // stride), 1 - n if moved else 0)
+        for d in _steps(low, min((gap + reach) // stride, n - 1), stride, rest, gap):
+            yield from _collisions(rest, gap - d * stride, moved or d != 0)
+
+
+def _sums(dims: list[tuple[int, int]], gap: int) -> Iterator[bool]:
+    """Yields, for each candidate, whether its steps forward add up to `gap`."""
+    yield gap == 0
+    if dims:
+        (n, stride), rest = dims[0], dims[1:]
+        reach = sum((m - 1) * s for m, s in rest)
+        low = max(-((reach - gap) // stride), 0)
+        for d in _steps(low, min(gap // stride, n - 1), stride, rest, gap):
+            yield from _sums(rest, gap - d * stride)
+
+
+def _steps(low: int, high: int, stride: int, rest: list[tuple[int, int]], gap: int) -> range:
+    """The counts of `stride`, from `low` to `high`, that leave a multiple of the gcd of `rest`."""
+    unit = gcd(*(s for _, s in rest)) or stride
+    common = gcd(stride, unit)
+    if gap % common:
+        return range(0)
+    step = unit // common
+    return range(
+        low + (gap // common * pow(stride // common, -1, step) - low) % step, high + 1, step
+    )

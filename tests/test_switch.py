@@ -1,18 +1,26 @@
+import ast
 import itertools
 import re
 import subprocess
 import sys
+import warnings
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental._context_parallel import _attention
 from torch.distributed.tensor.parallel import loss_parallel
+from torch.utils._debug_mode import DebugMode
 
 import dtensor_strided as ds
-from dtensor_strided import _torch
+from dtensor_strided import switch
+from dtensor_strided._torch import core
+from dtensor_strided._torch.hooks import Hook
+from dtensor_strided.features import FEATURES
 from dtensor_strided.settings import Settings, state
 from tests.cases import stock
 from tests.harness import assert_same, on_ranks
@@ -20,18 +28,25 @@ from tests.harness import assert_same, on_ranks
 ROOT = Path(__file__).parents[1]
 
 
+def hook_modules():
+    return [import_module(f"dtensor_strided._torch.{name}") for name in {f.hooks for f in FEATURES}]
+
+
+def hooks():
+    return [v for module in hook_modules() for v in vars(module).values() if isinstance(v, Hook)]
+
+
 def snapshot():
     kernels = ("aten::as_strided", "aten::as_strided_", "aten::as_strided_scatter")
-    hooks = {name: _torch.owner(name) for name, path in _torch.PATHS.items() if ":" in path}
     return (
-        {name: vars(holder).get(attribute) for name, (holder, attribute) in hooks.items()},
+        {hook: vars(holder).get(name) for hook in hooks() for holder, name in [hook.owner()]},
         [
             dict(vars(holder))
             for holder in (DTensor, DTensor._op_dispatcher, torch.autograd.Function)
         ],
         dict(DTensor._op_dispatcher._custom_op_handlers),
-        _torch.dispatch_tail.__code__,
-        list(_torch.optimizer_foreach_types),
+        getattr(*core.DISPATCH_TAIL.owner()).__code__,
+        list(core._foreach_supported_types),
         [torch._C._dispatch_dump(name) for name in kernels],
     )
 
@@ -67,21 +82,89 @@ def test_an_unknown_policy_is_refused():
 def test_a_missing_hook_is_named_before_anything_changes(monkeypatch):
     handlers = dict(DTensor._op_dispatcher._custom_op_handlers)
     monkeypatch.delattr(torch, "_functionalize_unsafe_set")
-    with pytest.raises(ds.StridedError, match="torch._functionalize_unsafe_set"):
+    with pytest.raises(ds.StridedError, match="_functionalize_unsafe_set"):
         ds.enable()
     assert not ds.is_enabled() and DTensor._op_dispatcher._custom_op_handlers == handlers
 
 
-def test_every_hook_is_used_and_documented():
+def test_a_changed_signature_is_named_too(monkeypatch):
+    holder, name = core.UNWRAP.owner()
+    monkeypatch.setattr(holder, name, lambda self, op_call, args, kwargs, mode: None)
+    with pytest.raises(ds.StridedError, match=r"unwrap_to_op_info takes \(.*mode\)"):
+        ds.enable()
+    assert not ds.is_enabled()
+
+
+@on_ranks(2)
+def test_a_missing_optional_hook_disables_that_feature_alone(world, monkeypatch):
+    ds.disable()
+    monkeypatch.delattr("torch.utils._debug_mode._calls._OutputPlacementCall")
+    monkeypatch.delattr("torch._dynamo.guards.extract_dtensor_spec")
+    ds.enable()
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Shard(0)])
+    with CommDebugMode() as comm:
+        windows = x.unfold(0, 3, 1)
+    assert comm.get_total_counts() == 1
+    assert_same(windows, plain.unfold(0, 3, 1))
+    with pytest.raises(ds.StridedError, match="DebugMode.*_OutputPlacementCall"), DebugMode():
+        pass
+    double = torch.compile(lambda t: t * 2, backend="aot_eager", fullgraph=True)
+    assert torch.equal(double(plain), plain * 2)
+    with pytest.raises(Exception, match="torch.compile.*extract_dtensor_spec"):
+        double(x)
+
+
+def test_a_torch_that_is_newer_than_those_tested_warns_once(monkeypatch):
+    monkeypatch.setattr(switch, "NEWEST_TESTED_TORCH", (2, 0))
+    switch._warn_if_untested.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            ds.enable(), ds.disable()
+    assert [w.filename for w in caught if "tested up to torch 2.0" in str(w.message)] == [__file__]
+
+
+def test_plain_tensors_reach_no_kernel_of_the_package():
+    called = []
+    with ds.enable():
+        plain = torch.ones(4, requires_grad=True)
+        sys.setprofile(lambda frame, event, _: called.append(frame.f_code.co_filename))
+        try:
+            plain.as_strided((2,), (2,)).sum().backward()
+            torch.as_strided_scatter(plain, torch.as_strided_copy(plain, (2,), (2,)), (2,), (2,))
+        finally:
+            sys.setprofile(None)
+    assert called and not [
+        file for file in called if Path(ds.__file__).parent in Path(file).parents
+    ]
+
+
+@on_ranks(2)
+def test_no_handler_is_installed_later(world):
+    handlers = dict(DTensor._op_dispatcher._custom_op_handlers)
+    x = world.place(world.numbered(4, 4).requires_grad_(), [Shard(0)])
+    x.split(1, 1)[0].sum().backward()
+    assert DTensor._op_dispatcher._custom_op_handlers == handlers
+
+
+def test_every_private_name_is_used_and_documented():
     source = "".join(
         path.read_text()
         for path in (ROOT / "dtensor_strided").rglob("*.py")
-        if path.parent.name != "_torch"
+        if path.parent.name != "_torch" or path.name == "patches.py"
     )
-    manual = (ROOT / "docs" / "architecture.md").read_text()
-    for name, path in _torch.PATHS.items():
-        assert re.search(rf'_torch\.{name}\b|"{name}"', source), f"{name} is unused"
-        assert re.split("[.:]", path)[-1] in manual, f"{path} is undocumented"
+    manual = (ROOT / "docs" / "torch-hooks.md").read_text()
+    names = {re.split("[.:]", hook.path)[-1] for hook in hooks()}
+    for module in hook_modules():
+        nodes = ast.walk(ast.parse(Path(module.__file__).read_text()))
+        imports = (
+            n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("torch")
+        )
+        for name in (alias.asname or alias.name for node in imports for alias in node.names):
+            assert re.search(rf"\b{name}\b", source), f"{name} is unused"
+            names.add(name)
+    assert sorted(name for name in names if name not in manual) == []
 
 
 @contextmanager

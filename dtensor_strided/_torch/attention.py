@@ -1,9 +1,11 @@
-"""The private names that `attention` needs."""
+"""The private names that flex attention on DTensors needs."""
 
-PATHS = {
-    "call_flex": "torch._higher_order_ops.flex_attention:FlexAttentionHOP.__call__",
-    "trace_flex_mod": (
-        "torch._dynamo.variables.higher_order_ops:"
-        "FlexAttentionHigherOrderVariable.create_wrapped_node"
-    ),
-}
+from .hooks import Hook
+
+CALL_FLEX = Hook(
+    "torch._higher_order_ops.flex_attention:FlexAttentionHOP.__call__",
+    "self, query, key, value, score_mod, block_mask, scale, kernel_options",
+)
+TRACE_FLEX_MOD = Hook(
+    "torch._dynamo.variables.higher_order_ops:FlexAttentionHigherOrderVariable.create_wrapped_node"
+)

@@ -1,41 +1,51 @@
 """The private names that compile support needs."""
 
+from torch._C import _clear_DTensor_sharding_propagator_cache, _set_grad_enabled
+from torch._C._dynamo.guards import compute_overlapping_tensors
+from torch._dynamo.convert_frame import fullgraph_capture
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, Source, TensorProperty, TensorPropertySource
+from torch._dynamo.variables.constant import ConstantVariable
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import _is_tangent
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+from .hooks import Hook
+
 _AOT = "torch._functorch._aot_autograd"
+_GRAPH = "torch._dynamo.output_graph:OutputGraph"
 _PARTITIONERS = "torch._functorch.partitioners"
 
-PATHS = {
-    "distributed_config": "torch.distributed.config",
-    "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
-    "install_guard": "torch._dynamo.guards:install_guard",
-    "sources": "torch._dynamo.source",
-    "gen_alias_from_base": f"{_AOT}.runtime_wrappers:gen_alias_from_base",
-    "process_tangent": f"{_AOT}.runtime_wrappers:AOTDispatchAutograd.process_runtime_tangent",
-    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
-    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
-    "is_fake": "torch._subclasses.fake_tensor:is_fake",
-    "detect_fake_mode": "torch._guards:detect_fake_mode",
-    "unwrap_fake_object": "torch._library.fake_class_registry:maybe_unwrap_fake_script_object",
-    "clear_dispatch_cache": "torch._C:_clear_DTensor_sharding_propagator_cache",
-    "eval_frame": "torch._C._dynamo.eval_frame",
-    "describe_tensor": "torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor",
-    "call_user_compiler": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
-    "capture": "torch._dynamo.convert_frame:fullgraph_capture",
-    "compile_subgraph": "torch._dynamo.output_graph:OutputGraph.compile_subgraph",
-    "overlapping_tensors": "torch._C._dynamo.guards:compute_overlapping_tensors",
-    "trace_tensor_method": "torch._dynamo.variables.tensor:TensorVariable.call_method",
-    "ConstantVariable": "torch._dynamo.variables.constant:ConstantVariable",
-    "aot_config": "torch._functorch.config",
-    "extract_spec_guard": "torch._dynamo.guards:extract_dtensor_spec",
-    "check_spec_guard": "torch._dynamo.guards:check_dtensor_spec",
-    "same_spec": "torch.distributed.tensor._dtensor_spec:DTensorSpec._check_equals",
-    "capture_joint_graph": f"{_AOT}.graph_compile:aot_dispatch_autograd_graph",
-    "capture_forward_graph": f"{_AOT}.graph_compile:aot_dispatch_base_graph",
-    "is_not_collective": f"{_PARTITIONERS}:is_not_collective",
-    "merge_common_nodes": f"{_PARTITIONERS}:fx_graph_cse",
-    "reorder_backward": f"{_PARTITIONERS}:reordering_to_mimic_autograd_engine",
-    "is_tangent": f"{_PARTITIONERS}:_is_tangent",
-    "functionalize": "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__",
-    "is_dense": "torch._prims_common:is_non_overlapping_and_dense_or_false",
-}
+CALL_USER_COMPILER = Hook(f"{_GRAPH}.call_user_compiler", "self, gm, example_inputs")
+COMPILE_SUBGRAPH = Hook(f"{_GRAPH}.compile_subgraph", "self, ...")
+CALL_TENSOR_METHOD = Hook(
+    "torch._dynamo.variables.tensor:TensorVariable.call_method", "self, tx, name, ..."
+)
+EXTRACT_SPEC = Hook("torch._dynamo.guards:extract_dtensor_spec")
+CHECK_SPEC = Hook("torch._dynamo.guards:check_dtensor_spec", "value, metadata")
+SPECS_EQUAL = Hook(
+    "torch.distributed.tensor._dtensor_spec:DTensorSpec._check_equals", "self, other, skip_shapes"
+)
+DESCRIBE_TENSOR = Hook(
+    "torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor", "self, t, ..."
+)
+FUNCTIONALIZE = Hook(
+    "torch._subclasses.functional_tensor:FunctionalTensorMode.__torch_dispatch__",
+    "self, func, types, args, kwargs",
+)
+ALIAS_FROM_BASE = Hook(
+    f"{_AOT}.runtime_wrappers:gen_alias_from_base",
+    "aliased_base_tensor, target_meta_tensor, target_requires_grad, ...",
+)
+PROCESS_TANGENT = Hook(
+    f"{_AOT}.runtime_wrappers:AOTDispatchAutograd.process_runtime_tangent", "x, meta, ..."
+)
+CAPTURE_JOINT_GRAPH = Hook(f"{_AOT}.graph_compile:aot_dispatch_autograd_graph")
+CAPTURE_FORWARD_GRAPH = Hook(f"{_AOT}.graph_compile:aot_dispatch_base_graph")
+IS_NOT_COLLECTIVE = Hook(f"{_PARTITIONERS}:is_not_collective", "node")
+MERGE_COMMON_NODES = Hook(f"{_PARTITIONERS}:fx_graph_cse", "fx_g, ...")
+REORDER_BACKWARD = Hook(f"{_PARTITIONERS}:reordering_to_mimic_autograd_engine", "gm")
 
+# Importing inductor takes seconds, so this is looked up only by a graph that needs it.
 REINPLACE = "torch._inductor.fx_passes.reinplace:reinplace_inplaceable_ops_core"

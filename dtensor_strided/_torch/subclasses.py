@@ -1,5 +1,8 @@
-"""The private names that `subclasses` needs."""
+"""The private names that `register_subclass` needs."""
 
-PATHS = {
-    "stock_alias_from_base": "torch._functorch._aot_autograd.functional_utils:gen_alias_from_base",
-}
+from .hooks import Hook
+
+ALIAS_FROM_BASE = Hook(
+    "torch._functorch._aot_autograd.runtime_wrappers:gen_alias_from_base",
+    "aliased_base_tensor, target_meta_tensor, target_requires_grad, ...",
+)

@@ -1,11 +1,11 @@
 """Makes `torch.compile` agree with eager on DTensor views."""
 
-from ..patching import Patches
-from . import collectives, graphs, guards, tangents, twins
+from .._torch.patches import Patches
+from . import collectives, fake_offsets, graphs, guards, tangents
 
 
 def install(patches: Patches) -> None:
-    twins.install(patches)
+    fake_offsets.install(patches)
     guards.install(patches)
     tangents.install(patches)
     graphs.install(patches)

@@ -5,29 +5,32 @@ merge two that look alike, and move one into the forward pass if it reads no gra
 exchange each of those can hold on one rank alone, and the others would wait for it for ever.
 """
 
+import operator
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .. import _torch
-from ..local import plans_by_rank
-from ..patching import Patches
+from .._torch import compiler as hooks
+from .._torch.compiler import _is_tangent
+from .._torch.core import FakeTensor
+from .._torch.patches import Patches
+from ..runtime.tracing import watching_for_plans_by_rank
 
 _PINNED = "dtensor_strided_pinned"
 
 
 def install(patches: Patches) -> None:
-    patches.wrap("capture_joint_graph", _capture)
-    patches.wrap("is_not_collective", _must_stay)
-    patches.wrap("merge_common_nodes", _merge_unless_pinned)
-    patches.wrap("reorder_backward", _reorder_if_safe)
+    patches.wrap(hooks.CAPTURE_JOINT_GRAPH, _capture)
+    patches.wrap(hooks.IS_NOT_COLLECTIVE, _must_stay)
+    patches.wrap(hooks.MERGE_COMMON_NODES, _merge_unless_pinned)
+    patches.wrap(hooks.REORDER_BACKWARD, _reorder_if_safe)
 
 
 def _capture(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    before = plans_by_rank.count
-    captured = stock(*args, **kwargs)
-    if plans_by_rank.count != before:
+    with watching_for_plans_by_rank() as plans_by_rank:
+        captured = stock(*args, **kwargs)
+    if plans_by_rank:
         _pin(captured[0])
     return captured
 
@@ -39,9 +42,12 @@ def _pin(joint: GraphModule) -> None:
                 continue
             if not any(_is_tensor(source) for source in node.all_input_nodes):
                 continue  # it only looks up a process group
-            node.meta[_PINNED] = True
-            if module is joint:
-                _keep_in_its_pass(node)
+            # A batch of messages gives a list, of which only the entries can be saved.
+            entries = [user for user in node.users if user.target is operator.getitem]
+            for pinned in (node, *entries):
+                pinned.meta[_PINNED] = True
+                if module is joint:
+                    _keep_in_its_pass(pinned)
 
 
 def _keep_in_its_pass(node: Node) -> None:
@@ -53,7 +59,7 @@ def _keep_in_its_pass(node: Node) -> None:
 
 
 def _is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), _torch.FakeTensor)
+    return isinstance(node.meta.get("val"), FakeTensor)
 
 
 def _must_stay(stock: Any, node: Node) -> bool:
@@ -68,7 +74,7 @@ def _merge_unless_pinned(stock: Any, graph: Graph, *args: Any, **kwargs: Any) ->
 def _reorder_if_safe(stock: Any, backward: GraphModule) -> GraphModule:
     """It keeps the order from the first use of a gradient on, and delays or drops the rest."""
     for node in backward.graph.nodes:
-        if any(_torch.is_tangent(source) for source in node.all_input_nodes):
+        if any(_is_tangent(source) for source in node.all_input_nodes):
             break
         if _PINNED in node.meta and node.op != "placeholder":
             return backward

@@ -9,8 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .. import _torch
-from ..patching import Op, Patches
+from .._torch import compiler as hooks
+from .._torch.compiler import is_non_overlapping_and_dense_or_false
+from .._torch.core import FunctionalTensor
+from .._torch.patches import Op, Patches
 
 aten = torch.ops.aten
 
@@ -33,12 +35,12 @@ _BINARY = {"_nary_sym_max": torch.sym_max, "_nary_sym_min": torch.sym_min}
 
 def mend_plain_as_strided(patches: Patches) -> None:
     """A DTensor needs no such help, since its `as_strided` is always served from its root."""
-    patches.wrap("functionalize", _as_strided_on_root)
+    patches.wrap(hooks.FUNCTIONALIZE, _as_strided_on_root)
 
 
 def mend_traced_graphs(patches: Patches) -> None:
-    patches.wrap("capture_joint_graph", _mend_captured)
-    patches.wrap("capture_forward_graph", _mend_captured)
+    patches.wrap(hooks.CAPTURE_JOINT_GRAPH, _mend_captured)
+    patches.wrap(hooks.CAPTURE_FORWARD_GRAPH, _mend_captured)
 
 
 def _as_strided_on_root(
@@ -48,25 +50,29 @@ def _as_strided_on_root(
 
     This runs below autograd, which therefore still sees the view that the user wrote.
     """
-    if not (getattr(op, "is_view", False) and isinstance(args[0], _torch.FunctionalTensor)):
+    if not (getattr(op, "is_view", False) and isinstance(args[0], FunctionalTensor)):
         return stock(mode, op, types, args, kwargs)
     source = args[0]
     root = vars(source).get("_strided_root_tensor", source)
-    if op is aten.as_strided.default and root is not source and _can_restate(source, root):
+    if op is aten.as_strided.default and root is not source and _can_locate_in_dense(source, root):
         offset = args[3] if len(args) > 3 else None
         args = (root, args[1], args[2], source.storage_offset() if offset is None else offset)
     result = stock(mode, op, types, args, kwargs)
     for view in result if isinstance(result, list | tuple) else [result]:
-        if isinstance(view, _torch.FunctionalTensor) and view is not root:
-            view._strided_root_tensor = root
+        if isinstance(view, FunctionalTensor) and view is not root:
+            vars(view)["_strided_root_tensor"] = root
     return result
 
 
-def _can_restate(view: torch.Tensor, root: torch.Tensor) -> bool:
+def _can_locate_in_dense(view: torch.Tensor, root: torch.Tensor) -> bool:
     """A write to an address that is not an element of the root would be lost."""
     traits = [(t.dtype, t.is_conj(), t.is_neg()) for t in (view, root)]
     filled = root.numel() * root.element_size() == root.untyped_storage().nbytes()
-    return traits[0] == traits[1] and guard_or_false(filled) and _torch.is_dense(root)
+    return (
+        traits[0] == traits[1]
+        and guard_or_false(filled)
+        and is_non_overlapping_and_dense_or_false(root)
+    )
 
 
 def _mend_captured(stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,6 +142,6 @@ def _call(like: Node, op: Op, source: Node, *args: Any) -> Node:
 def _inductor_writes_into_expanded() -> bool:
     """A release that has the fix asks about internal overlap before it writes in place."""
     # Importing inductor takes seconds, so this name is not among those that enable() checks.
-    outer = resolve_name(_torch.compiler.REINPLACE).__code__
+    outer = resolve_name(hooks.REINPLACE).__code__
     inner = [code for code in outer.co_consts if isinstance(code, CodeType)]
     return not any("_debug_has_internal_overlap" in code.co_names for code in (outer, *inner))

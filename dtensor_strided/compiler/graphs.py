@@ -11,12 +11,21 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
-from .. import _torch, settings, specs
+from .._torch import compiler as hooks
+from .._torch.compiler import (
+    OutputGraph,
+    _clear_DTensor_sharding_propagator_cache,
+    compute_overlapping_tensors,
+    fullgraph_capture,
+)
+from .._torch.patches import Patches, untraced
 from ..errors import StridedError
-from ..patching import Patches, untraced
-from ..roots import root_of
-from ..ties.tensor import TiedDTensor, tie_of
-from ..ties.tie import write_count
+from ..runtime import specs
+from ..settings import settings
+from ..tensor.ledger import existing_ledger
+from ..tensor.roots import root_of
+from ..tensor.tied import TiedDTensor
+from ..tensor.tied_ops import tie_of
 from . import faults, guards, tangents
 from .hoisting import Epilogue, hoist_views, storage_of, value_of
 from .tied_inputs import run_with_ties
@@ -28,25 +37,27 @@ _compilers: WeakKeyDictionary[GraphModule, Compiler] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
-    patches.wrap("call_user_compiler", _compile)
+    patches.wrap(hooks.CALL_USER_COMPILER, _compile)
 
 
-def _compile(stock: Any, output_graph: Any, module: GraphModule, examples: list[Any]) -> Compiled:
+def _compile(
+    stock: Any, output_graph: OutputGraph, module: GraphModule, examples: list[Any]
+) -> Compiled:
     # Dynamo compiles a module again for each `specialize_on`, when its tracing state is gone.
     if module not in _compilers:
         _compilers[module] = _prepare(output_graph, module, examples)
     return _compilers[module](partial(stock, output_graph, module, examples))
 
 
-def _prepare(output_graph: Any, module: GraphModule, examples: list[Any]) -> Compiler:
+def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]) -> Compiler:
     nodes = [node for m in module.modules() if isinstance(m, GraphModule) for node in m.graph.nodes]
     has_dtensors = any(storage_of(node) for node in nodes)
-    plain_tensors = settings.settings().plain_tensors
+    plain_tensors = settings().plain_tensors
     if output_graph.export or not (has_dtensors or plain_tensors):
         return operator.call
     twins, inputs = _twins(module), _unboxed(examples)
     dtensors = [at for at, twin in enumerate(twins) if isinstance(twin, DTensor)]
-    written = [at for at in dtensors if write_count(twins[at].untyped_storage())]
+    written = [at for at in dtensors if _was_written(twins[at])]
     tied = [at for at in dtensors if isinstance(inputs[at], TiedDTensor)]
 
     guards.guard_settings(output_graph)
@@ -67,7 +78,7 @@ def _prepare(output_graph: Any, module: GraphModule, examples: list[Any]) -> Com
             if tracks_write:
                 tangents.expect_dtensors(patches)
             # Or eager ops would get the specs cached while tracing, whose mesh is a stand-in.
-            patches.callback(_torch.clear_dispatch_cache)
+            patches.callback(_clear_DTensor_sharding_propagator_cache)
             faults.mend_traced_graphs(patches)
             if plain_tensors:
                 faults.mend_plain_as_strided(patches)
@@ -77,6 +88,11 @@ def _prepare(output_graph: Any, module: GraphModule, examples: list[Any]) -> Com
         return _linked(compiled, dtensors, tied, written, epilogue)
 
     return compiler
+
+
+def _was_written(twin: DTensor) -> bool:
+    ledger = existing_ledger(twin)
+    return ledger is not None and ledger.writes > 0
 
 
 def _twins(module: GraphModule) -> Sequence[Any]:
@@ -104,12 +120,12 @@ def _boxed(compiled: Compiled, args: Sequence[Any]) -> Compiled:
     return lambda *flat: compiled(list(flat[:count]), *flat[count:])
 
 
-def _runs_alone(output_graph: Any) -> bool:
+def _runs_alone(output_graph: OutputGraph) -> bool:
     """Whether the graph may be run without the function that `_compile` returns for it.
 
     Graph capture and `aot_compile` keep the module, and precompile stores the backend's result.
     """
-    captures = getattr(output_graph.compiler_fn, "__module__", None) == _torch.capture.__module__
+    captures = getattr(output_graph.compiler_fn, "__module__", None) == fullgraph_capture.__module__
     return captures or output_graph.package is not None
 
 
@@ -167,7 +183,7 @@ def _check_written_aliases(args: Sequence[Any], dtensors: list[int], written: li
                 )
 
 
-def _may_share_elements(pair: list[DTensor]) -> bool:
+def _may_share_elements(pair: list[torch.Tensor]) -> bool:
     if pair[0].dtype != pair[1].dtype:
         return True
-    return bool(_torch.overlapping_tensors(pair, symbolic=False))
+    return bool(compute_overlapping_tensors(pair, symbolic=False))

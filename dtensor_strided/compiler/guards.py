@@ -7,38 +7,57 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule
 
-from .. import _torch, settings
-from ..patching import Patches
-from ..specs import compiles_on_one_rank
+from .. import settings, sharding
+from .._torch import compiler as hooks
+from .._torch.compiler import (
+    AttrSource,
+    ConstantVariable,
+    GuardBuilder,
+    OutputGraph,
+    Source,
+    TensorProperty,
+    TensorPropertySource,
+    install_guard,
+)
+from .._torch.patches import Patches
+from ..runtime.specs import compiles_on_one_rank, real_mesh
 
 _NAMES_ADDRESSES = ("as_strided", "storage_offset")
 
 
 def install(patches: Patches) -> None:
-    patches.wrap("compile_subgraph", _guard_geometry)
-    patches.wrap("trace_tensor_method", _fold_offset)
+    patches.wrap(hooks.COMPILE_SUBGRAPH, _guard_geometry)
+    patches.wrap(hooks.CALL_TENSOR_METHOD, _fold_offset)
     # A graph compiled without the package has its faults built in, and must not be reused.
-    patches.wrap("extract_spec_guard", _stamped)
-    patches.set(*_torch.owner("check_spec_guard"), _matches_if_stamped)
+    patches.wrap(hooks.EXTRACT_SPEC, _stamped)
+    patches.set(*hooks.CHECK_SPEC.owner(), _matches_if_stamped)
 
 
-def guard_settings(output_graph: Any) -> None:
-    sources = _torch.sources
-    holder = sources.AttrSource(output_graph.root_tx.import_source(settings.__name__), "state")
-    _guard_equal(sources.AttrSource(holder, "token"))
+def guard_settings(output_graph: OutputGraph) -> None:
+    holder = AttrSource(output_graph.root_tx.import_source(settings.__name__), "state")
+    _guard_equal(AttrSource(holder, "token"))
 
 
-def cache_tag(output_graph: Any, has_dtensors: bool) -> str:
+def cache_tag(output_graph: OutputGraph, has_dtensors: bool) -> str:
     """What shapes a graph and is missing from torch's cache key. Ranks may share one cache."""
     by_rank = has_dtensors and not compiles_on_one_rank()
     rank = dist.get_rank() if by_rank and dist.is_initialized() else None
+    # A graph names its groups, which are numbered in the order that a job made them.
+    groups = [_groups_of(real_mesh(twin._spec)) for _, twin in _inputs(output_graph) if by_rank]
     addressed = getattr(output_graph, "_strided_names_addresses", True)
     offsets = [twin.storage_offset() for _, twin in _inputs(output_graph) if addressed]
-    own = _source_digest(), settings.state.token, offsets, rank
+    own = _source_digest(), settings.state.token, offsets, rank, groups
     return f"{torch.compiler.config.cache_key_tag} dtensor_strided {own}"
+
+
+def _groups_of(mesh: DeviceMesh) -> list[Any]:
+    root = mesh._get_root_mesh()
+    meshes = (mesh, *root._flatten_mapping.values())
+    return [getattr(each, "_dim_group_names", None) for each in meshes]
 
 
 def _stamped(stock: Any, *args: Any) -> Any:
@@ -48,7 +67,7 @@ def _stamped(stock: Any, *args: Any) -> Any:
 
 
 def _matches_if_stamped(spec: Any, expected: Any) -> bool:
-    return "_strided" in expected.__dict__ and _torch.same_spec(spec, expected, skip_shapes=True)
+    return "_strided" in expected.__dict__ and spec._check_equals(expected, skip_shapes=True)
 
 
 def _fold_offset(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -57,19 +76,19 @@ def _fold_offset(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kw
         twin = variable.as_proxy().node.meta.get("example_value")
         if isinstance(twin, DTensor) and type(offset := twin.storage_offset()) is int:
             tx.output._strided_names_addresses = True
-            return _torch.ConstantVariable.create(offset)
+            return ConstantVariable.create(offset)
     return stock(variable, tx, name, *args, **kwargs)
 
 
-def _guard_geometry(stock: Any, output_graph: Any, *args: Any, **kwargs: Any) -> Any:
+def _guard_geometry(stock: Any, output_graph: OutputGraph, *args: Any, **kwargs: Any) -> Any:
     """Torch guards only the local tensor, which on one rank can be the same for two global sizes.
 
     One graph serves an input at any offset, unless it names addresses.
     """
     # Asked first, since unused calls are about to be removed.
-    addressed = output_graph._strided_names_addresses = _names_addresses(output_graph)
+    addressed = vars(output_graph)["_strided_names_addresses"] = _names_addresses(output_graph)
     result = stock(output_graph, *args, **kwargs)
-    kinds = _torch.sources.TensorProperty
+    kinds = TensorProperty
     for source, twin in _inputs(output_graph):
         properties: list[tuple[Any, Any, Any]] = [
             *((kinds.SIZE, dim, n) for dim, n in enumerate(twin.shape)),
@@ -78,16 +97,16 @@ def _guard_geometry(stock: Any, output_graph: Any, *args: Any, **kwargs: Any) ->
         ]
         for kind, dim, value in properties:
             if type(value) is int or value.node.expr.is_number:  # symbols are guarded by use
-                _guard_equal(_torch.sources.TensorPropertySource(source, kind, dim))
+                _guard_equal(TensorPropertySource(source, kind, dim))
     return result
 
 
-def _inputs(output_graph: Any) -> list[tuple[Any, DTensor]]:
+def _inputs(output_graph: OutputGraph) -> list[tuple[Any, DTensor]]:
     tracked = output_graph.tracked_fakes
     return [(item.source, item.fake) for item in tracked if isinstance(item.fake, DTensor)]
 
 
-def _names_addresses(output_graph: Any) -> bool:
+def _names_addresses(output_graph: OutputGraph) -> bool:
     if getattr(output_graph, "_strided_names_addresses", False):
         return True
     inner = [m.graph for m in output_graph.nn_modules.values() if isinstance(m, GraphModule)]
@@ -95,12 +114,13 @@ def _names_addresses(output_graph: Any) -> bool:
     return any(word in target for target in targets for word in _NAMES_ADDRESSES)
 
 
-def _guard_equal(source: Any) -> None:
-    _torch.install_guard(source.make_guard(_torch.GuardBuilder.EQUALS_MATCH))
+def _guard_equal(source: Source) -> None:
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 @cache
 def _source_digest() -> str:
     package = Path(settings.__file__).parent
-    files = sorted([*package.glob("*.py"), *package.glob("*/*.py")])
+    # In a checkout the mathematics lies behind a link, which `rglob` would not follow.
+    files = sorted({*package.rglob("*.py"), *Path(sharding.__file__).parent.rglob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

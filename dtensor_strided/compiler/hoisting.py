@@ -12,8 +12,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Node
 
-from .. import _torch
-from ..views.gradients import is_replayed, replayable
+from .._torch.compiler import _set_grad_enabled
+from ..ops.as_strided_autograd import is_replayed, replayable
 
 Epilogue = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 
@@ -99,7 +99,7 @@ def _in_grad_mode(enabled: bool, target: Any) -> Callable[..., Any]:
 def _grad_modes(graph: Graph) -> dict[Node, bool]:
     enabled, modes = torch.is_grad_enabled(), {}
     for node in graph.nodes:
-        if node.target is _torch.set_grad_enabled:
+        if node.target is _set_grad_enabled:
             enabled = bool(node.args[0])
         modes[node] = enabled
     return modes

@@ -6,23 +6,25 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from .. import _torch
-from ..patching import Patches
-from ..roots import wrap
-from ..specs import real_mesh
-from ..ties.tensor import TiedDTensor
-from ..views.unused import replicated
+from .._torch import compiler as hooks
+from .._torch.compiler import functorch_config
+from .._torch.core import _current_autograd_node
+from .._torch.patches import Patches
+from ..ops.zero_grads import replicated
+from ..runtime.specs import real_mesh
+from ..tensor.tied import TiedDTensor
+from ..tensor.wrapper import wrap
 
 
 def install(patches: Patches) -> None:
     patches.wrap((TiedDTensor, "__coerce_same_metadata_as_tangent__"), _untie)
-    patches.wrap("process_tangent", _distribute)
+    patches.wrap(hooks.PROCESS_TANGENT, _distribute)
 
 
 def expect_dtensors(patches: Patches) -> None:
     """Torch guesses that a written input's gradient is a plain tensor, which it cannot trace."""
     guess = {"disable_guess_zero_tangent_for_mutated_input_subclass": True}
-    patches.enter_context(_torch.aot_config.patch(guess))
+    patches.enter_context(functorch_config.patch(guess))
 
 
 def note_written(inputs: Iterable[DTensor]) -> None:
@@ -38,9 +40,10 @@ def note_written(inputs: Iterable[DTensor]) -> None:
 def _distribute(stock: Any, grad: Any, meta: Any, *labels: Any, **named: Any) -> Any:
     """Autograd makes up plain zeros for a written input that plays no later part."""
     expects_dtensor = getattr(meta, "original_subclass_type", None) is DTensor
-    if expects_dtensor and type(grad) is torch.Tensor and labels and _torch.current_node():
+    node: Any = _current_autograd_node()
+    if expects_dtensor and type(grad) is torch.Tensor and labels and node:
         # The gradients of written inputs come first, and the first label is this one's place.
-        noted = _torch.current_node().metadata.get(__name__, {})
+        noted = node.metadata.get(__name__, {})
         if labels[0] < len(noted):
             grad = replicated(grad, real_mesh(noted[sorted(noted)[labels[0]]]))
     return stock(grad, meta, *labels, **named)

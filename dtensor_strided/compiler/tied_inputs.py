@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..roots import offset_of, stored_local, wrap
-from ..ties.rules import count_writes
-from ..ties.tensor import tie_of, write_to
-from ..ties.tie import prepare, refresh
+from ..tensor.ledger import record_local_writes
+from ..tensor.roots import keep_offset, offset_of, stored_local
+from ..tensor.tied_ops import refresh_views, tie_of
+from ..tensor.wrapper import wrap
+from ..tensor.write_through import WriteThrough
 from .tangents import note_written
 
 
@@ -20,9 +21,9 @@ def run_with_ties(
     compiled: Callable[..., Any], args: Sequence[Any], tied: list[int], written: list[int]
 ) -> Any:
     for at in written:
-        if tie := tie_of(args[at]):
-            prepare(tie, write_to(args[at]))
-    refresh(tie for at in tied if (tie := tie_of(args[at])))
+        if tie_of(args[at]):
+            WriteThrough(args[at])  # raises now, if the write could not be passed on afterwards
+    refresh_views(args[at] for at in tied)
     inputs = list(args)
     for at in tied:
         with torch.inference_mode(args[at].is_inference()), torch.enable_grad():
@@ -31,7 +32,7 @@ def run_with_ties(
     try:
         outputs = compiled(*inputs)
     finally:
-        count_writes(args[at] for at in written if at not in histories)
+        record_local_writes(args[at] for at in written if at not in histories)
     note_written(inputs[at] for at in written)
     for at, history in histories.items():
         with torch.set_grad_enabled(inputs[at].grad_fn is not history):
@@ -45,7 +46,8 @@ class _Untie(torch.autograd.Function):
         local = stored_local(view)
         if copy:
             local = local.new_empty_strided(local.shape, local.stride()).copy_(local)
-        return wrap(local, view._spec, offset_of(view))
+        offset = offset_of(view)
+        return keep_offset(wrap(local, view._spec, offset), offset)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:

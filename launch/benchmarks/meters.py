@@ -53,6 +53,10 @@ class Traffic(TorchDispatchMode):
             others = args[0].nbytes * (dist.get_world_size() - 1)
             self.sent += others
             self.received += others
+        elif name == "batch_p2p_ops":
+            for kind, tensor in zip(args[0], args[3], strict=True):
+                self.sent += tensor.nbytes * (kind == "isend")
+                self.received += tensor.nbytes * (kind == "irecv")
         elif name == "send":
             self.sent += sum(tensor.nbytes for tensor in args[0])
         elif name == "recv_":

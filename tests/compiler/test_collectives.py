@@ -54,7 +54,7 @@ def test_ranks_with_nothing_to_send_or_receive_take_part(world, backend, program
     everyone = [None] * world.size
     dist.all_gather_object(everyone, (forward.names, backward.names))
     assert everyone == everyone[:1] * world.size
-    assert "all_to_all_single" in forward.names
+    assert "batch_p2p_ops" in forward.names
 
 
 @on_ranks(2)

@@ -49,7 +49,7 @@ def test_an_out_of_date_view_is_refreshed_once_cold_or_warm(world, backend):
         x.mul_(2), plain.mul_(2)
         with Collectives() as sent:
             got = function(view, other)
-        assert sent.names == ["all_to_all_single"]
+        assert sent.names == ["batch_p2p_ops"]
         assert_same(got[0], plain[1:5] + 1)
         assert_same(got[1], plain.as_strided((5,), (7,), 1) + 1)
     with Collectives() as sent:

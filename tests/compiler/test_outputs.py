@@ -80,7 +80,7 @@ def test_a_returned_view_is_fetched_once(world):
     function(x)
     with Collectives() as sent:
         function(x)
-    assert sent.names == ["all_to_all_single"]
+    assert sent.names == ["batch_p2p_ops"]
 
 
 @on_ranks(2)

@@ -19,7 +19,8 @@ _SILENT = {
 class Collectives(TorchDispatchMode):
     """The collectives that this rank issues inside the `with` block.
 
-    `bytes_sent` and `bytes_received` cover `all_to_all_single`, less what the rank keeps.
+    `bytes_sent` and `bytes_received` cover the package's two ways to send: `all_to_all_single`,
+    less what the rank keeps, and `batch_p2p_ops`.
     """
 
     def __init__(self):
@@ -49,6 +50,10 @@ class Collectives(TorchDispatchMode):
             if name == "all_to_all_single":
                 source, received, sent, group = args
                 self._add_traffic(source, sent, received, group)
+            elif name == "batch_p2p_ops":
+                sizes = list(zip(args[0], (tensor.nbytes for tensor in args[3]), strict=True))
+                self.bytes_sent += sum(size for kind, size in sizes if kind == "isend")
+                self.bytes_received += sum(size for kind, size in sizes if kind == "irecv")
             elif name == "alltoall_base_":
                 _, source, group, received, sent = args[:5]
                 self._add_traffic(source, sent, received, dist.ProcessGroup.unbox(group))

@@ -2,10 +2,18 @@
 
 import itertools
 
-from dtensor_strided.sharding.chain import Diagonal, Expand, Permute, Select, Slice, Unfold, View
 from dtensor_strided.sharding.layout import Layout
-from dtensor_strided.sharding.ownership import Cut, Sharding
-from dtensor_strided.sharding.request import Sharded
+from dtensor_strided.sharding.plan.ownership import Cut, Sharding
+from dtensor_strided.sharding.plan.request import Sharded
+from dtensor_strided.sharding.solver.chain import (
+    Diagonal,
+    Expand,
+    Permute,
+    Select,
+    Slice,
+    Unfold,
+    View,
+)
 
 MESHES = [(2,), (3,), (4,), (7,), (2, 2), (2, 3), (1, 2), (5, 2), (2, 2, 2)]
 

@@ -1,0 +1,82 @@
+"""Changes to torch that can all be undone."""
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+
+from .core import OpOverload, _op_dispatcher, eval_frame, existing_custom_ops
+from .hooks import Hook
+
+Op = OpOverload
+Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_ABSENT: Any = object()
+
+
+class Patches(ExitStack):
+    """Each method makes one change, and `close()` undoes them all."""
+
+    def set(self, holder: Any, name: str, value: Any) -> None:
+        previous = vars(holder).get(name, _ABSENT)
+        setattr(holder, name, value)
+        if previous is _ABSENT:
+            self.callback(delattr, holder, name)
+        else:
+            self.callback(setattr, holder, name, previous)
+
+    def wrap(self, hook: Hook | tuple[Any, str], replacement: Callable[..., Any]) -> None:
+        """Replaces a function by `replacement`, which gets the original as its first argument."""
+        holder, name = hook.owner() if isinstance(hook, Hook) else hook
+        original = getattr(holder, name)
+
+        @untraced
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        static = isinstance(vars(holder).get(name), staticmethod)
+        self.set(holder, name, staticmethod(wrapper) if static else wrapper)
+
+    def handle(self, handlers: Mapping[Op, Handler]) -> None:
+        """Serves ops on DTensors."""
+        stock = {op: handler_tables()[1].get(op) for op in handlers}
+        _update_handlers(handlers)
+        self.callback(_update_handlers, stock)
+
+    def override_kernel(self, op: Op, key: str, kernel: Callable[..., Any]) -> None:
+        """Runs ``kernel(stock, keyset, *args)`` in place of an op's kernel for a dispatch key."""
+        library = torch.library.Library(op.namespace, "IMPL")
+        self.callback(library._destroy)
+        stock = torch.library.get_kernel(op, key).call_boxed
+        library.impl(op, functools.partial(kernel, stock), key, with_keyset=True)
+
+
+def untraced(function: _Function) -> _Function:
+    """Keeps dynamo out of a function that torch calls back, at no cost per call."""
+    assert isinstance(function, FunctionType)
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def handler_tables() -> tuple[dict[Op, Handler], dict[Op, Handler]]:
+    """The table in force, and the one that context parallel restores when it is left."""
+    return _op_dispatcher._custom_op_handlers, existing_custom_ops
+
+
+def handler_of(op: Op) -> Handler | None:
+    return _op_dispatcher._custom_op_handlers.get(op)  # type: ignore[return-value]
+
+
+def _update_handlers(handlers: Mapping[Op, Handler | None]) -> None:
+    for table in handler_tables():
+        for op, handler in handlers.items():
+            if handler is None:
+                table.pop(op, None)
+            else:
+                table[op] = handler

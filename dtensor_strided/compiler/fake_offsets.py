@@ -1,0 +1,106 @@
+"""Carries global offsets onto the stand-ins that compile makes for DTensors, and back."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch import compiler as hooks
+from .._torch.core import _StridedShard
+from .._torch.patches import Patches
+from ..runtime.tracing import is_traced
+from ..tensor.roots import keep_offset, offset_of, root_of
+from ..tensor.tied import TiedDTensor
+from ..tensor.wrapper import wrap
+
+_unseen_storages = itertools.count(-1, -1)
+
+
+class _Context(tuple[Any, ...]):
+    """DTensor's flatten context, whose four entries dynamo insists on, and the offsets besides."""
+
+    offset: int
+    offset_in_root: int
+
+
+def install(patches: Patches) -> None:
+    patches.wrap((DTensor, "__tensor_flatten__"), _flatten)
+    patches.wrap((DTensor, "__tensor_unflatten__"), _unflatten)
+    patches.wrap(hooks.DESCRIBE_TENSOR, _describe)
+    patches.wrap(hooks.ALIAS_FROM_BASE, _alias_from_base)
+
+
+def _flatten(stock: Any, tensor: DTensor) -> tuple[list[str], tuple[Any, ...]]:
+    names, entries = stock(tensor)
+    offset = offset_of(tensor)
+    if type(offset) is int and offset == 0:
+        return names, entries
+    # A stand-in that was flattened and rebuilt has lost its root, and knows only where that starts.
+    start = vars(tensor).get("_strided_start", root_of(tensor).offset)
+    return names, _context(entries, offset, offset - start)
+
+
+def _context(entries: Any, offset: int, offset_in_root: int) -> _Context:
+    context = _Context(entries)
+    context.offset, context.offset_in_root = offset, offset_in_root
+    return context
+
+
+def _unflatten(stock: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> DTensor:
+    tensor = _rebuild(stock, inner, context, size, stride)
+    if not isinstance(context, _Context):
+        return tensor
+    # A graph serves inputs at any offset, so its outputs can only say how far in they start.
+    traced = is_traced(tensor._local_tensor)
+    offset = context.offset if traced else context.offset_in_root
+    if not (traced or type(offset) is int):
+        return tensor
+    shifted = wrap(tensor._local_tensor, tensor._spec, offset)
+    keep_offset(shifted, offset - context.offset_in_root if traced else offset)
+    return shifted.requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+
+
+def _rebuild(stock: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> DTensor:
+    """Torch cannot rebuild the strided shard of a flattened dim, which has a shard order too."""
+    placements, meta, order, requires_grad = context
+    if order is None or not any(isinstance(p, _StridedShard) for p in placements):
+        return stock(inner, context, size, stride)
+    tensor = stock(inner, (placements, meta, None, requires_grad), size, stride)
+    tensor._spec.use_strided_shard_as_shard_order, tensor._spec.shard_order = False, order
+    return tensor
+
+
+def _describe(stock: Any, describer: Any, tensor: torch.Tensor, **options: Any) -> Any:
+    """An input is described as the root that it is inside the graph.
+
+    Described as a view, it would be rebuilt by replaying its view ops, exchanges and all.
+    """
+    description = stock(describer, tensor, **options)
+    if not isinstance(tensor, DTensor) or not description.is_traceable_wrapper_subclass:
+        return description
+    offset = description.storage_offset
+    shifted = isinstance(description.ctx, _Context)
+    return dataclasses.replace(
+        description,
+        is_view=False,
+        base=None,
+        ctx=_context(description.ctx, offset, 0) if shifted else tuple(description.ctx),
+        # Torch cannot point a wrapper at a storage that it has seen. `graphs` checks for aliases.
+        storage=dataclasses.replace(description.storage, id=next(_unseen_storages)),
+        type=DTensor if description.type is TiedDTensor else description.type,
+    )
+
+
+def _alias_from_base(
+    stock: Any, base: Any, traced: Any, requires_grad: bool, *args: Any, **kwargs: Any
+) -> Any:
+    """Rebuilds the aliased outputs that `hoisting` could not take out of the graph."""
+    if not isinstance(base, DTensor) or traced.dtype != base.dtype:
+        return stock(base, traced, requires_grad, *args, **kwargs)
+    offset = base.storage_offset() + traced.storage_offset()
+    alias = base.as_strided(traced.shape, traced.stride(), offset)
+    if alias.requires_grad and not requires_grad:
+        return alias.detach()
+    return alias.requires_grad_() if requires_grad and not alias.requires_grad else alias

@@ -1,0 +1,139 @@
+"""Asks the planner that serves `as_strided`, and gathers the facts about its answer."""
+
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from .._torch.core import DisableTorchFunction, _disable_current_modes
+from ..ops.arguments import checked_request
+from ..ops.as_strided import plan_strided
+from ..ops.serving import stand_in
+from ..runtime import specs
+from ..runtime.accounting import received_counts, remedy
+from ..runtime.exchange import plan_for
+from ..runtime.listing import IndexLists
+from ..runtime.routes import hops_for
+from ..runtime.specs import Placements
+from ..settings import state
+from ..sharding.layout import Layout
+from ..sharding.plan.loads import Way
+from ..sharding.plan.planner import Plan
+from ..sharding.plan.request import Request, Sharded, view_request
+from ..sharding.plan.scheduling import schedule
+from ..sharding.plan.strategy import local_sharding
+from ..sharding.solver.search import solve
+from ..tensor.exchange_tie import ExchangeTie
+from ..tensor.ledger import Region
+from ..tensor.roots import Root, global_layout, is_view, root_of, stored_local
+from ..tensor.tie import Tie, stale_links
+from ..tensor.wrapper import wrap
+from .report import Crossing, Explanation, Placed
+
+
+def inquire(
+    source: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
+) -> Explanation:
+    if not isinstance(source, DTensor):
+        raise TypeError(f"explain takes a DTensor, not {type(source).__name__}")
+    # A tied view's __torch_function__ may refresh it, and a mode has nothing to see here.
+    with DisableTorchFunction(), _disable_current_modes():
+        if not is_view(source) and state.current is None:
+            source = wrap(stored_local(source), source._spec)  # at offset 0, as enable() puts it
+        offset = global_layout(source).offset if offset is None else offset
+        return _explanation(source, checked_request(size, stride, offset, source.element_size()))
+
+
+def described(
+    shape: Sequence[int], mesh_shape: Sequence[int], placements: Placements, dtype: torch.dtype
+) -> DTensor:
+    """Rank 0's part of a contiguous DTensor, with no values and no process group."""
+    ranks = torch.arange(prod(mesh_shape)).view(tuple(mesh_shape))
+    mesh = DeviceMesh("cpu", ranks, _init_backend=False, _rank=0)
+    spec = specs.make_spec(mesh, placements, Layout.contiguous(shape), dtype)
+    local_size = specs.sharding_of(spec).local_size(shape, (0,) * len(mesh_shape))
+    return wrap(torch.empty(local_size, dtype=dtype, device="meta"), spec)
+
+
+def _explanation(source: DTensor, target: Layout) -> Explanation:
+    own, root = Placed(global_layout(source), source.placements), root_of(source)
+    if is_alias := target == own.layout:
+        base = stand_in(source, Layout.contiguous(target.size))
+        whole = specs.sharded(base.spec)
+        plan, placements = plan_for(base.spec, view_request(whole, whole)), source.placements
+    else:
+        base, strided = plan_strided(source, target)
+        (plan,), placements = strided.located.plans, strided.result.spec.placements
+    # A stand-in has the source's local tensor, under a spec of its own.
+    from_source = base.local is stored_local(source) and base.spec is not root.spec
+    mesh, itemsize = specs.real_mesh(source._spec), source.element_size()
+    request, mesh_dims, stale = plan.request, plan.fetch_dims, _stale_links(source, base, target)
+    plans = [plan, *(tie.plan for tie in stale if mesh_dims and isinstance(tie, ExchangeTie))]
+    received = zip(*(_received(item, mesh) for item in plans), strict=True)
+    return Explanation(
+        kind="alias" if is_alias else "exchange" if mesh_dims else "local view",
+        chain=_chain(own.layout, root.layout, target),
+        source=own,
+        base=own if from_source else Placed(root.layout, root.spec.placements),
+        result=Placed(target, placements),
+        mesh_shape=request.mesh,
+        ranks=_ranks_by_shard(mesh),
+        received_bytes=tuple(sum(counts) * itemsize for counts in received),
+        gather_bytes=tuple(count * itemsize for count in _missing(request.sources[0])),
+        forced_by=tuple(
+            Crossing(cut.dim, cut.mesh_dim)
+            for cut in sorted(request.sources[0].sharding.cuts)
+            if cut.mesh_dim in mesh_dims
+        ),
+        remedy=_remedy(request, mesh_dims, base) if mesh_dims else None,
+        out_of_date=any(tie.crosses_ranks for tie in stale),
+        _request=request,
+    )
+
+
+def _ranks_by_shard(mesh: DeviceMesh) -> tuple[int, ...]:
+    """Shards go by group rank, and a group sorts its ranks."""
+    ranks = mesh.mesh
+    for dim in range(mesh.ndim):
+        ranks = ranks.sort(dim).values
+    return tuple(ranks.flatten().tolist())
+
+
+def _chain(source: Layout, base: Layout, target: Layout) -> str | None:
+    for name, start in (("x", source), ("base", base)):
+        if (chain := solve(start, target)) is not None:
+            return name + "".join(map(str, chain))
+    return None
+
+
+def _stale_links(source: DTensor, base: Root, target: Layout) -> list[Tie]:
+    """The ties that must be brought up to date first, if `base` is itself a copy."""
+    return stale_links(base.tie, Region(target, source.element_size()))
+
+
+def _received(plan: Plan, mesh: DeviceMesh) -> list[int]:
+    hops = hops_for(mesh, plan.fetch_dims) if dist.is_initialized() else ()
+    if len(hops) < 2:
+        return received_counts(plan)
+    # No group spans these dims, so ranks also receive what they relay.
+    everyone = product(*map(range, plan.request.mesh))
+    return [schedule([plan], Way.FETCH, hops, me, IndexLists).received for me in everyone]
+
+
+def _missing(tensor: Sharded) -> list[int]:
+    """How many elements each rank lacks of the whole."""
+    layout, sharding = tensor
+    coordinates = product(*map(range, sharding.mesh))
+    return [layout.numel - prod(sharding.local_size(layout.size, me)) for me in coordinates]
+
+
+def _remedy(request: Request, mesh_dims: tuple[int, ...], base: Root) -> Placements:
+    def is_local(placements: Placements) -> bool:
+        moved = specs.sharded(specs.with_placements(base.spec, placements), base.offset)
+        return local_sharding(moved, request.view.layout) is not None
+
+    return remedy(request, mesh_dims, base.spec.placements, is_local)

@@ -1,0 +1,43 @@
+"""FSDP2, which writes and replaces local tensors without DTensor's knowing."""
+
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from .._torch import fsdp as hooks
+from .._torch.fsdp import FSDPParam, FSDPParamGroup
+from .._torch.patches import Patches
+from ..tensor.ledger import existing_ledger, record_local_writes
+from ..tensor.roots import make_root
+from ..tensor.tied import TiedDTensor
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(hooks.RESET_PARAM, _reset_param)
+    patches.wrap(hooks.POST_BACKWARD, _post_backward)
+
+
+def _post_backward(stock: Any, group: FSDPParamGroup, *args: Any, **kwargs: Any) -> None:
+    """FSDP2 accumulates gradients straight into local tensors."""
+    stock(group, *args, **kwargs)
+    gradients = (param.sharded_param.grad for param in group.fsdp_params)
+    record_local_writes(gradient for gradient in gradients if isinstance(gradient, DTensor))
+
+
+def _reset_param(stock: Any, fsdp_param: FSDPParam) -> None:
+    """FSDP2 gives a parameter a new local tensor, on the ranks that need padding."""
+    module, name = fsdp_param._module_info.module, fsdp_param._module_info.param_name
+    param = getattr(module, name)
+    if not isinstance(param, DTensor):
+        return stock(fsdp_param)
+    before = param._local_tensor
+    stock(fsdp_param)
+    if type(param) is TiedDTensor:
+        param.__class__ = DTensor  # type: ignore[assignment]
+        del param._tie
+    make_root(param)
+    if (ledger := existing_ledger(param)) and before is not param._local_tensor:
+        if ledger.ties:
+            before.data = param._local_tensor  # the roots of earlier views hold this very object
+        ledger.follow(param._local_tensor)
+    return None

@@ -1,0 +1,121 @@
+"""The parts of the package that `enable()` turns on, each with the torch hooks that it needs."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ._torch.hooks import Hook, complaints
+from .errors import StridedError
+
+if TYPE_CHECKING:
+    from ._torch.patches import Patches
+
+
+class Feature(NamedTuple):
+    name: str
+    hooks: str  # its module in `_torch`
+    installer: str  # a function of `Patches`, imported only once its hooks are known to exist
+    # What raises if a hook is missing. A feature with none is required.
+    entry_points: tuple[str, ...] = ()
+    is_in_use: Callable[..., bool] = lambda *args, **kwargs: True  # given an entry point's call
+
+    def complaint(self) -> str | None:
+        if found := complaints(self.hooks):
+            torch_name = f"torch {torch.__version__}"
+            return f"dtensor_strided cannot support {self.name} on {torch_name}: {'; '.join(found)}"
+        return None
+
+    def install(self, patches: "Patches") -> None:
+        """The hooks of a required feature must have been checked."""
+        if not self.entry_points or (complaint := self.complaint()) is None:
+            resolve_name(f"{__package__}.{self.installer}")(patches)
+            return
+
+        def refuse(stock: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.is_in_use(*args, **kwargs):
+                raise StridedError(complaint)
+            return stock(*args, **kwargs)
+
+        for hook in map(Hook, self.entry_points):
+            if hook.complaint() is None:  # what torch no longer has, nobody can use
+                patches.wrap(hook, refuse)
+
+
+def _has_dtensors(*args: Any, **kwargs: Any) -> bool:
+    from ._torch.core import DTensor, _pytree
+
+    return any(isinstance(leaf, DTensor) for leaf in _pytree.tree_leaves((args, kwargs)))
+
+
+def _has_registered_subclasses(*args: Any, **kwargs: Any) -> bool:
+    from .extras.subclass_registry import registered
+
+    return bool(registered)
+
+
+def _is_compiling(*args: Any, **kwargs: Any) -> bool:
+    return torch.compiler.is_compiling()
+
+
+_DTENSOR = "torch.distributed.tensor"
+_DCP = "torch.distributed.checkpoint"
+
+FEATURES = (
+    Feature("DTensor views", "core", "ops.table:install"),
+    Feature("mean losses", "core", "extras.losses:install"),
+    Feature("registered subclasses", "core", "extras.subclasses:install"),
+    Feature(
+        "loss_parallel",
+        "losses",
+        "extras.losses:outlast_loss_parallel",
+        (f"{_DTENSOR}.parallel:loss_parallel", f"{_DTENSOR}.parallel.loss:_enable_custom_loss_ops"),
+    ),
+    Feature(
+        "torch.compile",
+        "compiler",
+        "compiler:install",
+        (f"{_DTENSOR}:DTensor.__tensor_flatten__",),
+        _is_compiling,
+    ),
+    Feature(
+        "compiled views of registered subclasses",
+        "subclasses",
+        "extras.subclass_outputs:install",
+        ("torch._dynamo.output_graph:OutputGraph.call_user_compiler",),
+        _has_registered_subclasses,
+    ),
+    Feature(
+        "flex attention",
+        "attention",
+        "extras.attention:install",
+        ("torch.nn.attention.flex_attention:_validate_device",),
+        _has_dtensors,
+    ),
+    Feature(
+        "FSDP2",
+        "fsdp",
+        "extras.fsdp:install",
+        ("torch.distributed.fsdp:FSDPModule._get_fsdp_state", "torch.distributed.fsdp:fully_shard"),
+    ),
+    Feature(
+        "distributed checkpoints",
+        "checkpoints",
+        "extras.checkpoints:install",
+        (f"{_DCP}:DefaultLoadPlanner.set_up_planner", f"{_DCP}:DefaultSavePlanner.set_up_planner"),
+        _has_dtensors,
+    ),
+    Feature(
+        "DebugMode",
+        "debug_mode",
+        "extras.debug_mode:install",
+        ("torch.utils._debug_mode:DebugMode.__enter__",),
+    ),
+    Feature(
+        "CommDebugMode",
+        "comm_debug_mode",
+        "extras.comm_debug_mode:install",
+        (f"{_DTENSOR}.debug:CommDebugMode.__enter__",),
+    ),
+)

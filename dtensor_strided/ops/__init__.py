@@ -1,0 +1,1 @@
+"""The ops that the package serves, one family a file. `table` lists them."""

@@ -1,0 +1,77 @@
+"""The writes that ignore the old values: fills, `eye` and item assignment."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from .._torch.core import redistribute_local_tensor
+from .._torch.patches import Handler, Op, Patches, untraced
+from ..errors import StridedError
+from ..runtime.local import each_once
+from ..runtime.specs import real_mesh, with_placements
+from ..runtime.tracing import is_functional
+from ..tensor.tie import deferred
+
+aten = torch.ops.aten
+
+_NEUTRAL = {"sum": 0, "product": 1}
+
+
+def handlers() -> dict[Op, Handler]:
+    return {
+        **dict.fromkeys((aten.fill_.Scalar, aten.fill_.Tensor), _fill),
+        **dict.fromkeys((aten.eye.out, aten.eye.m_out), _eye),
+        aten.zero_.default: _zero,
+    }
+
+
+def install(patches: Patches) -> None:
+    patches.wrap((DTensor, "__setitem__"), _set_item)
+
+
+@untraced
+def _fill(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """Item assignment needs `fill_.Tensor`, and torch fills every share of a Partial sum."""
+    target, value = args
+    if isinstance(value, DTensor):
+        whole = with_placements(value._spec, [Replicate()] * value.device_mesh.ndim)
+        value = redistribute_local_tensor(value._local_tensor, value._spec, whole)
+    if not isinstance(target, DTensor):
+        return target.fill_(value)
+    for mesh_dim, placement in enumerate(target.placements):
+        if placement.is_partial() and type(placement) is not Partial:
+            raise StridedError(f"cannot fill a tensor that is {placement}; redistribute it first")
+        if type(placement) is Partial and placement.reduce_op in _NEUTRAL:
+            place = real_mesh(target._spec).get_coordinate()  # any one rank may keep the value
+            if place is not None and place[mesh_dim] != 0:
+                value = _NEUTRAL[placement.reduce_op]
+    _each_once(target._local_tensor).fill_(value)
+    return target
+
+
+@untraced
+def _zero(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    _each_once(args[0]._local_tensor).zero_()
+    return args[0]
+
+
+def _each_once(local: torch.Tensor) -> torch.Tensor:
+    """Functionalization adds up the changes to all the copies in an expanded dim."""
+    return each_once(local) if is_functional(local) else local
+
+
+@untraced
+def _eye(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    """Torch resizes the local tensor to the global size, over the elements next to a view."""
+    out = kwargs["out"]
+    if out.shape != (args[0], args[-1]):
+        raise StridedError(f"eye cannot resize a DTensor of size {tuple(out.shape)}")
+    with deferred():
+        out.zero_().diagonal().fill_(1)
+    return out
+
+
+def _set_item(stock: Any, tensor: DTensor, index: Any, value: Any) -> None:
+    with deferred():
+        stock(tensor, index, value)

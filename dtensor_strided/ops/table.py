@@ -1,0 +1,34 @@
+"""Every op that the package serves, and the function that turns the core on."""
+
+from .._torch.patches import Handler, Op, Patches
+from ..runtime import policy, transport
+from ..tensor import aliases, roots, watching
+from ..tensor.tied import takes_tied_views
+from ..tensor.write_rules import written_arguments
+from . import as_strided, as_strided_autograd, derived, fills, joins, reinterpret, scatter, views
+
+# These are given tied views as they are, since a view needs no values.
+_VIEW_FAMILIES = (derived, views, as_strided, reinterpret)
+# These are given ordinary DTensors, and what their ops write is recorded for them.
+_OTHER_FAMILIES = (
+    fills,
+    joins,
+    scatter,
+)
+
+
+def handlers() -> dict[Op, Handler]:
+    table: dict[Op, Handler] = {}
+    for family in _VIEW_FAMILIES:
+        table |= {op: takes_tied_views(handler) for op, handler in family.handlers().items()}
+    for family in _OTHER_FAMILIES:
+        for op, handler in family.handlers().items():
+            table[op] = watching.recording(handler) if written_arguments(op) else handler
+    return table
+
+
+def install(patches: Patches) -> None:
+    for part in (transport, roots, aliases, watching, as_strided_autograd, fills):
+        part.install(patches)
+    patches.handle(handlers())
+    patches.callback(policy.forget_warnings)

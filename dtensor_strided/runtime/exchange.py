@@ -1,0 +1,179 @@
+"""Carries out plans: finds their program and route, asks leave to communicate, and runs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import StridedError
+from ..sharding.plan import planner
+from ..sharding.plan.footprint import Footprint
+from ..sharding.plan.loads import Way
+from ..sharding.plan.ownership import Coordinate
+from ..sharding.plan.planner import MeshDims, Plan
+from ..sharding.plan.program import Program
+from ..sharding.plan.request import Request
+from ..sharding.plan.scheduling import longest_listing, schedule
+from . import specs, steps
+from .cache import cached, recall, remember
+from .folding import fold
+from .layouts import run_chain
+from .listing import IndexLists
+from .local import outside_mesh
+from .log import log_plan
+from .meeting import Meeting
+from .policy import permit
+from .routes import Route, flattened_meshes, route_for
+from .specs import Spec
+from .tracing import below_autograd, has_values, note_plan_by_rank
+
+MOST_LISTED = 2**24  # elements of a rank's piece; listing them takes about 60 bytes each
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """A program, and the groups that carry it. Neither exists on a rank outside the mesh."""
+
+    plans: tuple[Plan, ...]
+    mesh_dims: MeshDims
+    program: Program | None
+    route: Route | None  # None too if nothing is sent
+    tag: int  # the same on all ranks; on gloo, messages with different tags never pair
+    flattened: int  # how many flattened meshes there were to choose from
+
+    @property
+    def weight(self) -> int:
+        return self.program.weight if self.program else 1
+
+    def begin(self, spec: Spec, like: torch.Tensor) -> int:
+        """For a transfer that every rank is known to make. Returns its number on its route."""
+        meeting = self._meeting(like)
+        number = meeting.begin_exchange() if meeting else 0
+        permit(self.plans, self.mesh_dims, spec)
+        return number
+
+    def confirm(
+        self, spec: Spec, like: torch.Tensor, subject: object, action: str, remedy: str
+    ) -> None:
+        """For a transfer that a rank might be making alone. `subject` must be equal on all."""
+        permit(self.plans, self.mesh_dims, spec)
+        if meeting := self._meeting(like):
+            meeting.confirm((self.tag, subject), action, remedy)
+
+    def _meeting(self, like: torch.Tensor) -> Meeting | None:
+        """None if nothing is really sent."""
+        if has_values(like):
+            return None if self.route is None else self.route.meeting
+        specs.require_real_rank()
+        return None
+
+    def run(self, operands: Sequence[torch.Tensor | None], written: Sequence[int]) -> None:
+        """Call it below autograd. `written` are the places of the operands that it changes."""
+        if self.program is not None:
+            arrays = steps.run(self.program, self.route, self.tag, operands)
+            for slot in written:
+                if arrays[slot] is not None:
+                    arrays[slot].write_back()
+
+
+def plan_for(spec: Spec, request: Request) -> Plan:
+    """This rank's plan, on the mesh of `spec`."""
+    return _plan(request, specs.coordinate(spec))
+
+
+def fetch(spec: Spec, plan: Plan, *sources: torch.Tensor) -> torch.Tensor:
+    """This rank's piece of the destination, as a new tensor.
+
+    `sources` are local tensors of one dtype, and `spec` is that of the first.
+    """
+    like = sources[0]
+    transfer = prepare(spec, (plan,), Way.FETCH, like)
+    transfer.begin(spec, like)
+    note_plan_by_rank()
+    if transfer.program is None:
+        return outside_mesh(like, len(plan.request.destination.size))
+    (footprint,) = transfer.program.footprints
+    with below_autograd():
+        buffer = new_buffer(like, footprint)
+        transfer.run([*map(_resolved, sources), buffer], [len(sources)])
+        return piece_of(buffer, footprint)
+
+
+def store(
+    spec: Spec, plan: Plan, piece: torch.Tensor, *sources: torch.Tensor, add: bool = False
+) -> None:
+    """The transpose of `fetch`: writes or adds this rank's piece into the local `sources`."""
+    transfer = prepare(spec, (plan,), Way.ADD if add else Way.STORE, sources[0])
+    transfer.begin(spec, sources[0])
+    note_plan_by_rank()
+    if transfer.program is not None:
+        with below_autograd():
+            buffer = fold(transfer.program.footprints[0], _resolved(piece), add)
+            transfer.run([*sources, buffer], range(len(sources)))
+
+
+def new_buffer(like: torch.Tensor, footprint: Footprint) -> torch.Tensor:
+    return like.new_empty_strided(footprint.buffer.size, footprint.buffer.stride)
+
+
+def piece_of(buffer: torch.Tensor, footprint: Footprint) -> torch.Tensor:
+    if footprint.chain and type(buffer) is torch.Tensor:
+        return buffer.as_strided(footprint.piece.size, footprint.piece.stride)
+    return run_chain(footprint.chain, buffer)
+
+
+def prepare(spec: Spec, plans: tuple[Plan, ...], way: Way, like: torch.Tensor) -> Transfer:
+    """The transfer that serves `plans` together, for local tensors on the device of `like`."""
+    key = (plans, way, like.device)
+    known = recall(spec, key)
+    if known and (
+        len(known.mesh_dims) < 2 or known.flattened == flattened_meshes(specs.real_mesh(spec))
+    ):
+        return known
+    transfer = _prepare(spec, plans, way, like.device)
+    remember(spec, key, transfer)
+    return transfer
+
+
+def _prepare(spec: Spec, plans: tuple[Plan, ...], way: Way, device: torch.device) -> Transfer:
+    mesh, me = specs.real_mesh(spec), specs.coordinate(spec)
+    mesh_dims, tag = _survey(plans, way)
+    route = route_for(mesh, mesh_dims, device) if mesh_dims and me is not None else None
+    hops, can_swap = (route.hops, route.can_swap) if route else ((), True)
+    program = None if me is None else _schedule(plans, way, hops, me, IndexLists, can_swap)
+    return Transfer(plans, mesh_dims, program, route, tag, flattened_meshes(mesh))
+
+
+@cached
+def _survey(plans: tuple[Plan, ...], way: Way) -> tuple[MeshDims, int]:
+    """What is the same on every rank: the mesh dims that are crossed, a tag, and any refusal."""
+    crossed: set[int] = set()
+    for plan in plans:
+        crossed.update(*(way.mesh_dims(plan, at) for at in range(len(plan.request.sources))))
+        size = plan.request.destination.size
+        if (
+            torch.Size(size).numel() > MOST_LISTED
+            and (n := longest_listing(plan, way)) > MOST_LISTED
+        ):
+            raise StridedError(
+                f"a result of size {size} takes its elements in so irregular an order that a rank "
+                f"would have to list {n:,} of them, and the most is {MOST_LISTED:,}. Take it in "
+                "parts, or from a replicated tensor."
+            )
+    # Unlike those of strings and of None, the hashes of integers are equal in all processes.
+    numbers = [(p.request.destination[:3], p.request.sources, p.request.copies) for p in plans]
+    return tuple(sorted(crossed)), hash((*numbers, list(Way).index(way))) % 2**31
+
+
+@cached
+def _plan(request: Request, me: Coordinate | None) -> Plan:
+    plan = planner.plan(request, me)
+    log_plan(plan)
+    return plan
+
+
+_schedule = cached(schedule)
+
+
+def _resolved(local: torch.Tensor) -> torch.Tensor:
+    return local.resolve_conj().resolve_neg() if local.is_conj() or local.is_neg() else local

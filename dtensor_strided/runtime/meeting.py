@@ -1,0 +1,169 @@
+"""Lets ranks confirm, through the job's store, that all of them are about to do the same thing.
+
+Meetings are numbered. Each rank adds 1 to a count that is named after the number and its subject,
+and the rank that completes the count writes the verdict. A rank that gives up, or that finds
+another subject, writes the verdict instead. Only the first verdict stands, so all ranks read one.
+"""
+
+import hashlib
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+
+from .._torch.core import _get_default_store, _world
+from ..errors import StridedError
+from ..settings import Settings, settings
+from .call_site import call_site
+
+_AGREED, _ABANDONED, _NONE = "agreed", "abandoned", "?"
+_COMPARE_AFTER, _WARN_AFTER, _LONGEST_NAP = 0.05, 5.0, 0.05  # seconds
+# Giving up a little early lets this rank raise first, while the others still wait in a collective.
+_SHARE_OF_TIMEOUT = 0.9
+_SAME_SETTINGS = (
+    "Call enable() with the same arguments on every rank, and take a view on all of them."
+)
+
+
+class Meeting:
+    def __init__(
+        self, groups: Sequence[dist.ProcessGroup], ranks: list[int], device: torch.device
+    ) -> None:
+        self._groups = [weakref.ref(group) for group in groups]
+        self._ranks, self._device = ranks, device
+        self._name = _digest((ranks, groups[0].group_name if len(groups) == 1 else len(groups)))
+        self._process = os.getpid()
+        self._number = self._last_agreed = 0
+        self._litter: list[tuple[int, list[str]]] = []  # keys to delete, by their meeting's number
+        self._is_fake = dist.get_backend(groups[0]) == "fake"  # there are no other ranks to meet
+        self._settings: Settings | None = None  # as last confirmed
+        self._exchanges = 0
+
+    def begin_exchange(self) -> int:
+        """Compares the ranks' settings, if they are new. Returns a number that is equal on all."""
+        if (now := settings()) is not self._settings:
+            if self._settings is None or _shared(now) != _shared(self._settings):
+                action = f"making its first exchange with {_shared(now)}"
+                self.confirm("settings", action, _SAME_SETTINGS)
+            self._settings = now
+        self._exchanges += 1
+        return self._exchanges
+
+    def confirm(self, subject: object, action: str, remedy: str) -> None:
+        """Returns once every rank has come with an equal `subject`, and raises if they will not."""
+        if self._is_fake:
+            return
+        self._require_reachable(action)
+        digest, start = _digest((subject, _shared(settings()))), time.monotonic()
+        while True:
+            self._number += 1
+            verdict = self._attend(digest, start, action, remedy)
+            if verdict == _AGREED:
+                self._last_agreed = self._number
+                return
+            if verdict != _ABANDONED:
+                raise StridedError(f"{verdict} Nothing was sent. {remedy}")
+
+    def _attend(self, digest: str, start: float, action: str, remedy: str) -> str:
+        count_key = f"{self._number}/{digest}"
+        place = self._store.add(count_key, 1)
+        if place == len(self._ranks):
+            return self._decide(_AGREED)
+        self._tidy()
+        keys = [str(self._number), count_key]
+        if place == 1:
+            self._litter.append((self._number, keys))
+        try:
+            verdict = self._wait(time.monotonic(), _COMPARE_AFTER)
+            if verdict == _NONE:
+                keys += [f"{self._number}/first", f"{self._number}/present"]
+                verdict = self._wait_aloud(digest, start, action, remedy)
+        except BaseException:
+            self._decide(_ABANDONED)
+            raise
+        return verdict
+
+    def _wait_aloud(self, digest: str, start: float, action: str, remedy: str) -> str:
+        """The slow way: says what this rank waits for, and who is missing."""
+        site = call_site()
+        mine = f"rank {dist.get_rank()} is {action} at {site}"
+        self._store.append(f"{self._number}/present", f"{dist.get_rank()} ")  # type: ignore[attr-defined]
+        first = self._store.compare_set(f"{self._number}/first", "", f"{digest} {mine}").decode()
+        if not first.startswith(digest):
+            theirs = first.partition(" ")[2]
+            return self._decide(f"The ranks are not doing the same thing: {mine}, but {theirs}.")
+        patience = self._timeout() * _SHARE_OF_TIMEOUT
+        if (verdict := self._wait(start, min(_WARN_AFTER, patience / 2))) != _NONE:
+            return verdict
+        message = f"{mine}, and still waits for {self._missing()}. {remedy}"
+        warnings.warn(message, stacklevel=site.stacklevel)
+        if (verdict := self._wait(start, patience)) != _NONE:
+            return verdict
+        missing = self._missing()
+        if (verdict := self._decide(_ABANDONED)) != _ABANDONED:
+            return verdict
+        raise StridedError(
+            f"{mine}, and {missing} did not join it in {patience:.3g} s. Nothing was sent. {remedy}"
+        )
+
+    def _wait(self, start: float, seconds: float) -> str:
+        """Polls, since a store's own `wait` locks out other threads and logs each timeout."""
+        key = str(self._number)
+        while (verdict := self._store.compare_set(key, _NONE, _NONE).decode()) == _NONE:
+            if (waited := time.monotonic() - start) > seconds:
+                break
+            time.sleep(min(waited / 8, _LONGEST_NAP) + len(self._ranks) * 1e-5)
+        return verdict
+
+    def _decide(self, verdict: str) -> str:
+        return self._store.compare_set(str(self._number), "", verdict).decode()
+
+    def _missing(self) -> str:
+        present = set(map(int, self._store.get(f"{self._number}/present").split()))
+        missing = [str(rank) for rank in self._ranks if rank not in present]
+        more = f" and {len(missing) - 16} more" if len(missing) > 16 else ""
+        return f"rank{'s' * (len(missing) > 1)} {', '.join(missing[:16])}{more}"
+
+    def _tidy(self) -> None:
+        """Every rank has left the meetings before the last one that they all came to."""
+        while self._litter and self._litter[0][0] < self._last_agreed:
+            for key in self._litter.pop(0)[1]:
+                self._store.delete_key(key)
+
+    def _require_reachable(self, action: str) -> None:
+        if os.getpid() != self._process:
+            where = "in a forked process"
+        elif any(group() not in _world.pg_map for group in self._groups):
+            where = "after its process group was destroyed"
+        else:
+            return
+        raise StridedError(
+            f"{action} needs the other ranks, which cannot be reached {where}. "
+            "Use a clone() that every rank made before."
+        )
+
+    def _timeout(self) -> float:
+        backends = (group._get_backend(self._device) for ref in self._groups if (group := ref()))
+        return min(backend.options._timeout.total_seconds() for backend in backends)
+
+    @cached_property
+    def _store(self) -> dist.Store:
+        # A job that destroys its groups and starts again may find its old keys in the store.
+        store, name = _get_default_store(), f"dtensor_strided/{self._name}"
+        life = store.add(f"{name}/opened by {dist.get_rank()}", 1)
+        return dist.PrefixStore(f"{name}/{life}", store)
+
+
+def _shared(given: Settings) -> str:
+    """The settings that change what is sent."""
+    refuses = ', communication="raise"' * (given.communication == "raise")
+    return f"keep_sharded={given.keep_sharded}, domain_parallel={given.domain_parallel}{refuses}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,183 @@
+"""Translates between torch's DTensorSpec and the integers that `sharding` plans with."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Shard
+
+from .._torch.core import (
+    DTensorSpec,
+    TensorMeta,
+    _are_we_tracing,
+    _StridedShard,
+    distributed_config,
+    maybe_unwrap_fake_script_object,
+)
+from ..errors import StridedError
+from ..sharding.layout import Layout
+from ..sharding.plan.ownership import Coordinate, Cut, Sharding
+from ..sharding.plan.request import Sharded
+
+Spec = DTensorSpec
+Placements = tuple[Placement, ...]
+
+
+def shard_dim(placement: Placement) -> int | None:
+    return placement.dim if isinstance(placement, Shard | _StridedShard) else None
+
+
+def shard(dim: int, split_factor: int = 1) -> Placement:
+    return Shard(dim) if split_factor == 1 else _StridedShard(dim, split_factor=split_factor)
+
+
+def moved(placement: Placement, dim: int) -> Placement:
+    """The same kind of shard on another dim."""
+    return shard(dim, getattr(placement, "split_factor", 1))
+
+
+def dtype_of(spec: Spec) -> torch.dtype:
+    assert spec.tensor_meta is not None
+    return spec.tensor_meta.dtype
+
+
+def value_of(spec: Spec) -> tuple[Any, ...]:
+    """All that plans depend on, but for the mesh."""
+    return (
+        spec.placements,
+        spec.tensor_meta,
+        spec.shard_order,
+        spec.use_strided_shard_as_shard_order,
+    )
+
+
+def layout_in(spec: Spec, offset: int = 0) -> Layout:
+    return Layout(tuple(spec.shape), tuple(spec.stride), offset)
+
+
+def sharded(spec: Spec, offset: int = 0) -> Sharded:
+    return Sharded(concrete(layout_in(spec, offset)), sharding_of(spec))
+
+
+def sharding_of(spec: Spec) -> Sharding:
+    cuts = {}
+    for mesh_dim, placement in enumerate(spec.placements):
+        if (dim := shard_dim(placement)) is not None:
+            cuts[mesh_dim] = Cut(mesh_dim, dim, int(getattr(placement, "split_factor", 1)))
+        elif not (placement.is_replicate() or placement.is_partial()):
+            raise StridedError(f"views across the placement {placement} are not supported")
+    order: Any = spec.shard_order
+    if any(cut.split_factor > 1 for cut in cuts.values()):
+        # FSDP2 means a split factor as an order of cuts. That differs only if it is uneven.
+        uneven = any(spec.shape[cut.dim] % cut.split_factor for cut in cuts.values())
+        as_order = uneven and spec.use_strided_shard_as_shard_order
+        order = as_order and DTensorSpec._maybe_convert_StridedShard_to_shard_order(
+            spec.placements, spec.mesh
+        )
+    mesh = tuple(real_mesh(spec).shape)
+    if order:
+        return Sharding(mesh, tuple(Cut(m, dim) for dim, mesh_dims in order for m in mesh_dims))
+    return Sharding(mesh, tuple(cuts.values()))
+
+
+def make_spec(mesh: DeviceMesh, placements: Placements, layout: Layout, dtype: torch.dtype) -> Spec:
+    strided = any(isinstance(p, _StridedShard) for p in placements)
+    return DTensorSpec(
+        mesh,
+        tuple(placements),
+        TensorMeta(torch.Size(layout.size), layout.stride, dtype),
+        use_strided_shard_as_shard_order=(
+            strided
+            and DTensorSpec._maybe_convert_StridedShard_to_shard_order(placements, mesh) is not None
+        ),
+    )
+
+
+def replace_spec(spec: Spec, **fields: Any) -> Spec:
+    """A copy of `spec` with other fields, made without its slow checks."""
+    copy = object.__new__(DTensorSpec)
+    vars(copy).update(vars(spec), _hash=None, **fields)
+    return copy
+
+
+def with_layout(spec: Spec, layout: Layout, dtype: torch.dtype | None = None) -> Spec:
+    dtype = dtype or dtype_of(spec)
+    return replace_spec(spec, tensor_meta=TensorMeta(torch.Size(layout.size), layout.stride, dtype))
+
+
+def with_placements(spec: Spec, placements: Sequence[Placement]) -> Spec:
+    if tuple(placements) == spec.placements:
+        return spec
+    return make_spec(spec.mesh, tuple(placements), layout_in(spec), dtype_of(spec))
+
+
+def real_mesh(spec: Spec) -> DeviceMesh:
+    return maybe_unwrap_fake_script_object(spec.mesh)
+
+
+def in_mesh(spec: Spec) -> bool:
+    """Unlike `coordinate`, this needs no plan for each rank."""
+    return real_mesh(spec)._is_current_rank_part_of_mesh()
+
+
+def rank_is_symbolic() -> bool:
+    """Whether one program stands for many ranks, so that no plan may depend on the rank."""
+    simulator = sys.modules.get("torch.distributed._local_tensor")
+    if simulator and simulator.local_tensor_mode():
+        return True
+    return _are_we_tracing() and compiles_on_one_rank()
+
+
+def compiles_on_one_rank() -> bool:
+    moved_here = hasattr(torch.compiler.config, "compile_on_one_rank")
+    return (torch.compiler.config if moved_here else distributed_config).compile_on_one_rank
+
+
+def require_real_rank() -> None:
+    if rank_is_symbolic():
+        raise StridedError(
+            "this op needs a plan for each rank, which LocalTensorMode and compile_on_one_rank "
+            "cannot run"
+        )
+
+
+def coordinate(spec: Spec) -> Coordinate | None:
+    """Which shard this rank holds along each mesh dim, or None outside the mesh.
+
+    That is its rank in the dim's group, as `full_tensor` takes it. Groups sort their ranks, so on a
+    mesh such as ``[1, 0]`` it is not the rank's place in the mesh.
+    """
+    require_real_rank()
+    mesh = real_mesh(spec)
+    if (place := mesh.get_coordinate()) is None:
+        return None
+    if not getattr(mesh, "_dim_group_names", None):  # a mesh that only describes a job
+        return tuple(place)
+    return tuple(mesh.get_group(m).rank() for m in range(mesh.ndim))
+
+
+def is_symbolic(*values: Any) -> bool:
+    """Whether there is a symbol among integers, specs, and lists and tuples of them."""
+    for value in values:
+        if type(value) is int:
+            continue
+        if isinstance(value, DTensorSpec):
+            if is_symbolic(value.tensor_meta):
+                return True
+        elif isinstance(value, torch.SymInt) or (
+            isinstance(value, list | tuple) and is_symbolic(*value)
+        ):
+            return True
+    return False
+
+
+def concrete(value: Any) -> Any:
+    """The same value with each symbol fixed at its value, which compile then guards."""
+    if isinstance(value, DTensorSpec):
+        return with_layout(value, concrete(layout_in(value))) if is_symbolic(value) else value
+    if isinstance(value, list | tuple):
+        kind: Any = type(value) if hasattr(value, "_fields") else tuple
+        return tuple.__new__(kind, map(concrete, value))
+    return int(value) if isinstance(value, torch.SymInt) else value

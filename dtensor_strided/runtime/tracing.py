@@ -1,0 +1,131 @@
+"""What the code that runs a program must know of the modes and tracers around it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from .._torch.core import (
+    DisableTorchFunction,
+    DispatchKey,
+    DispatchKeySet,
+    FunctionalTensor,
+    _are_we_tracing,
+    _disable_current_modes,
+    _ExcludeDispatchKeyGuard,
+    _get_current_dispatch_mode_stack,
+    _len_torch_dispatch_stack,
+    _pop_mode,
+    _push_mode,
+    detect_fake_mode,
+    is_fake,
+)
+
+_UPPER_KEYS = reduce(
+    or_,
+    (
+        DispatchKeySet(key)
+        for name, key in DispatchKey.__members__.items()
+        if name.startswith(("Autocast", "FuncTorchDynamicLayerFrontMode"))
+        or name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+    ),
+)
+_plans_by_rank: ContextVar[list[bool] | None] = ContextVar("plans_by_rank", default=None)
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    """Local ops run as inside DTensor's dispatch: with no autograd, autocast or transform."""
+    return _ExcludeDispatchKeyGuard(_UPPER_KEYS)
+
+
+def upkeep() -> AbstractContextManager[Any]:
+    """For the copies that keep a tie in step: below autograd, and unseen by checkpointing.
+
+    Selective activation checkpointing pairs the n-th call of an op in the recomputation with its
+    n-th call in the forward pass. A tie may be out of date in only one of them, and a later op
+    would then be handed the saved result of a different one.
+    """
+    return _without_checkpointing() if _len_torch_dispatch_stack() else below_autograd()
+
+
+@contextmanager
+def _without_checkpointing() -> Iterator[None]:
+    stack = _get_current_dispatch_mode_stack()
+    counts = [type(mode).__module__ == "torch.utils.checkpoint" for mode in stack]
+    modes = stack[counts.index(True) :] if any(counts) else []
+    kept = [mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]
+    _replace_top(modes, kept)
+    try:
+        with below_autograd():
+            yield
+    finally:
+        _replace_top(kept, modes)
+
+
+def _replace_top(old: list[Any], new: list[Any]) -> None:
+    for _ in old:
+        _pop_mode()
+    for mode in new:
+        _push_mode(mode)
+
+
+def is_functional(local: torch.Tensor) -> bool:
+    return isinstance(local, FunctionalTensor)
+
+
+def is_traced(local: torch.Tensor) -> bool:
+    """Whether `local` only stands for a tensor, and has no values."""
+    return is_functional(local) or is_fake(local)
+
+
+def has_values(local: torch.Tensor) -> bool:
+    if type(local) is torch.Tensor:
+        return not local.is_meta
+    return not (local.is_meta or is_traced(local) or _are_we_tracing())
+
+
+def note_plan_by_rank() -> None:
+    """Says that ranks trace different ops here, to whoever is `watching_for_plans_by_rank`."""
+    if (notes := _plans_by_rank.get()) is not None:
+        notes.append(True)
+
+
+@contextmanager
+def watching_for_plans_by_rank() -> Iterator[list[bool]]:
+    """The list is empty afterwards if all ranks traced the same ops."""
+    notes: list[bool] = []
+    token = _plans_by_rank.set(notes)
+    try:
+        yield notes
+    finally:
+        _plans_by_rank.reset(token)
+        if notes:
+            note_plan_by_rank()
+
+
+@contextmanager
+def without_new_symbols() -> Iterator[None]:
+    """Data-dependent sizes made inside are not ones that the graph has to bind."""
+    fake_mode = detect_fake_mode()
+    shape_env = fake_mode and fake_mode.shape_env
+    with shape_env.ignore_fresh_unbacked_symbols() if shape_env else ExitStack():
+        yield
+
+
+@contextmanager
+def unobserved(symbolic: bool = False) -> Iterator[None]:
+    """Planning must not show in traces, or a cold cache would look different from a warm one."""
+    with ExitStack() as stack:
+        fake_mode = symbolic and detect_fake_mode()
+        if fake_mode:
+            stack.enter_context(without_new_symbols())
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(DisableTorchFunction())
+        stack.enter_context(below_autograd())
+        if fake_mode:
+            stack.enter_context(fake_mode)
+        yield

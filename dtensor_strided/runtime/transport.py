@@ -1,0 +1,152 @@
+"""Sends the messages of one hop: point to point, or in one all-to-all.
+
+Each function starts a delivery, and returns the function that waits for it to end.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._torch.core import (
+    _len_torch_dispatch_stack,
+    _register_work,
+    all_to_all_single,
+    batch_p2p_ops,
+    wait_tensor,
+)
+from .._torch.patches import Patches
+from ..sharding.layout import Layout
+from ..sharding.plan.program import AllToAll, Swap
+from .local import LocalArray
+from .routes import Route
+
+Delivery = Callable[[], None]
+Messages = list[tuple[bool, int, torch.Tensor]]  # whether each is sent, its peer, and its data
+
+# Every backend carries these. Other dtypes travel as bytes.
+NATIVE_DTYPES = frozenset(
+    (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+)
+
+
+def install(patches: Patches) -> None:
+    if torch.__version__ < "2.16":
+        patches.override_kernel(batch_p2p_ops, "CPU", _batch_without_leak)
+
+
+def swap(
+    route: Route | None, step: Swap, arrays: list[Any], like: torch.Tensor, tag: int
+) -> Delivery:
+    assert route is not None
+    group = route.groups[step.hop]
+    messages: Messages = []
+    staged = []  # the receives that cannot land where they belong
+    for peer, (slot, layout) in step.receives:
+        if arrays[slot].start is None:
+            staged.append((len(messages), arrays[slot], layout))
+            messages.append((False, peer, like.new_empty(layout.size)))
+        else:
+            messages.append((False, peer, arrays[slot].read(layout)))
+    for peer, (slot, layout) in step.sends:
+        data = arrays[slot].read(layout)
+        messages.append((True, peer, data.contiguous() if arrays[slot].start is None else data))
+    if not messages:
+        if not route.batches:
+            return _nothing
+        # The first batch on a group needs all of its ranks, so an idle one writes to itself.
+        messages = [(is_sent, group.rank(), like.new_zeros(1)) for is_sent in (False, True)]
+    if like.dtype not in NATIVE_DTYPES:
+        messages = [(is_sent, peer, _as_bytes(data)) for is_sent, peer, data in messages]
+    if type(like) is torch.Tensor and not (_len_torch_dispatch_stack() or like.is_meta):
+        works = _start(group, messages, tag, like.device if route.batches else None)
+        wait = lambda: _wait_for_works(works, messages, route, step.hop)  # noqa: E731
+    else:
+        wait = _start_as_one_op(group, messages, tag)
+
+    def finish() -> None:
+        arrived = wait()
+        for at, array, layout in staged:
+            array.write(layout, _from_bytes(arrived[at], like.dtype))
+
+    return finish
+
+
+def all_to_all(
+    route: Route | None, step: AllToAll, arrays: list[Any], like: torch.Tensor
+) -> Delivery:
+    assert route is not None
+    group, sent = route.groups[step.hop], step.sent
+    data = arrays[step.source].read(Layout((sum(sent),), (1,)))
+    if not any(sent) and any(step.received) and route.is_fake:
+        # That backend makes up what is received from what is sent, and refuses to from nothing.
+        data, sent = data.new_zeros(1), [1, *sent[1:]]
+    if like.dtype not in NATIVE_DTYPES:
+        data = _as_bytes(data)
+    pending = all_to_all_single(data, step.received, sent, group.group_name)
+
+    def finish() -> None:
+        arrived = _from_bytes(wait_tensor(pending), like.dtype)
+        arrays[step.slot] = LocalArray(arrived, Layout((sum(step.received),), (1,)))
+
+    return finish
+
+
+def _nothing() -> None:
+    pass
+
+
+def _start(
+    group: dist.ProcessGroup, messages: Messages, tag: int, batched_on: torch.device | None
+) -> list[dist.Work]:
+    if batched_on is None:
+        return [
+            group.send([data], peer, tag) if is_sent else group.recv([data], peer, tag)
+            for is_sent, peer, data in messages
+        ]
+    group._start_coalescing(batched_on)
+    try:
+        _start(group, messages, tag, None)
+    finally:
+        work = group._end_coalescing(batched_on)
+    return [work]
+
+
+def _wait_for_works(
+    works: list[dist.Work], messages: Messages, route: Route, hop: int
+) -> list[torch.Tensor]:
+    # Gloo's sends and receives would otherwise go by the timeout that the group was made with.
+    limit = (route.gloo[hop].options._timeout,) if route.gloo else ()
+    for work in works:
+        work.wait(*limit)
+    return [data for _, _, data in messages]
+
+
+def _start_as_one_op(
+    group: dist.ProcessGroup, messages: Messages, tag: int
+) -> Callable[[], list[torch.Tensor]]:
+    """The same messages as `_start` sends, in a form that modes count and compile traces."""
+    kinds = ["isend" if is_sent else "irecv" for is_sent, _, _ in messages]
+    peers, tensors = [peer for _, peer, _ in messages], [data for _, _, data in messages]
+    pending = batch_p2p_ops(kinds, peers, [tag] * len(messages), tensors, group.group_name)
+    return lambda: [wait_tensor(tensor) for tensor in pending]
+
+
+def _batch_without_leak(
+    stock: Any, keyset: Any, kinds: list[str], peers: Any, tags: Any, tensors: Any, name: str
+) -> list[torch.Tensor]:
+    """Torch's kernel files a send under two tensors, and so keeps it, and its tensor, for ever."""
+    group, results = dist.distributed_c10d._resolve_process_group(name), []  # type: ignore[arg-type]
+    for kind, peer, tag, data in zip(kinds, peers, tags, tensors, strict=True):
+        results.append(data.new_empty(0) if kind == "isend" else data)
+        _register_work(results[-1], _start(group, [(kind == "isend", peer, data)], tag, None)[0])
+    return results
+
+
+def _as_bytes(flat: torch.Tensor) -> torch.Tensor:
+    return flat.unsqueeze(-1).view(torch.uint8)  # the added dim leaves counts of rows alone
+
+
+def _from_bytes(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return data if dtype in NATIVE_DTYPES else data.view(-1, dtype.itemsize).view(dtype).view(-1)

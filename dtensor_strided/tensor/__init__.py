@@ -1,0 +1,1 @@
+"""The DTensors that the package makes: roots, views, ties, and the record of their writes."""

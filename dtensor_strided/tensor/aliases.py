@@ -1,0 +1,70 @@
+"""The methods of DTensor that hand out or alias its local tensor, outside its dispatch."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch import core
+from .._torch.core import _are_we_tracing, _foreach_supported_types, _functionalize_unsafe_set
+from .._torch.patches import Patches, untraced
+from .ledger import existing_ledger, ledger_of
+from .roots import global_layout, is_view, stored_local
+from .tied import TiedDTensor, alias_of, settle_autograd
+from .tied_ops import tie_of
+from .wrapper import set_geometry
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(core.REDISTRIBUTE, _redistribute)
+    patches.wrap((DTensor, "to_local"), _to_local)
+    patches.set(DTensor, "data", property(torch.Tensor.data.__get__, _set_data))  # type: ignore[attr-defined]
+    # Dynamo knows `alias = MyFunction.apply` by comparing the two, so a Python `apply` must stay.
+    function = torch.autograd.Function
+    in_python = isinstance(vars(function).get("apply"), classmethod)
+    holder = function.__mro__[1] if in_python else function
+    patches.set(holder, "apply", _settling_apply(holder))
+    _foreach_supported_types.append(TiedDTensor)
+    patches.callback(_foreach_supported_types.remove, TiedDTensor)
+
+
+def _redistribute(stock: Any, ctx: Any, source: DTensor, *args: Any) -> DTensor:
+    """With nothing to do, it shares the source's memory, and so must share its writes."""
+    result = stock(ctx, source, *args)
+    unchanged = result._spec is source._spec and stored_local(result) is stored_local(source)
+    # Compile would take a true alias for a view, and drop the redistribution of its gradient.
+    if unchanged and (tie_of(source) or not _are_we_tracing()):
+        return alias_of(source)
+    return result
+
+
+def _to_local(stock: Any, tensor: DTensor, **options: Any) -> torch.Tensor:
+    """Local views have version counters of their own, where the ledger would not see a write."""
+    local = stored_local(tensor)
+    if type(local) is torch.Tensor and tie_of(tensor) is None:
+        needs_one = is_view(tensor) or local.is_inference()
+        if ledger := ledger_of(tensor) if needs_one else existing_ledger(tensor):
+            tensor._local_tensor = ledger.watched(local)
+    return stock(tensor, **options)
+
+
+def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
+    """Torch keeps the local tensor, so the storage that records its writes must stay as well."""
+    before = alias_of(tensor)
+    torch.Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+    if tensor.shape == before.shape and tensor.device == before.device:
+        _functionalize_unsafe_set(tensor, before)
+        set_geometry(tensor, global_layout(before))
+
+
+def _settling_apply(holder: Any) -> Any:
+    """`Function.apply` is the one way to use a view in autograd with no `__torch_function__`."""
+
+    @untraced
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        for arg in args:
+            if type(arg) is TiedDTensor:
+                settle_autograd(arg)
+        return super(holder, cls).apply(*args, **kwargs)
+
+    return classmethod(apply)

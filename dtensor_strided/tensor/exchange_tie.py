@@ -1,0 +1,194 @@
+"""The tie of a view whose elements lie on other ranks, or that local strides do not allow."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from .._torch.core import _is_alias_of
+from ..errors import StridedError
+from ..runtime import specs
+from ..runtime.cache import cached, planned
+from ..runtime.exchange import Transfer, new_buffer, piece_of, plan_for, prepare
+from ..runtime.folding import fold
+from ..runtime.local import LocalArray, each_once, outside_mesh, toggle_flags
+from ..runtime.policy import permit
+from ..runtime.specs import Spec
+from ..runtime.tracing import note_plan_by_rank, upkeep
+from ..sharding.overlap import overlaps
+from ..sharding.plan.loads import Way
+from ..sharding.plan.planner import Plan
+from ..sharding.plan.request import view_request
+from ..sharding.plan.windows import shared_storage
+from .ledger import Ledger, Region
+from .roots import Root
+from .tie import READ_ON_ALL, Store, Tie, Write, deferral, fill_new
+
+_WRITE_ON_ALL = "Make the same write on every rank, or write to a clone() of the view."
+
+
+class ExchangeTie(Tie):
+    """This rank's piece of a view, in a buffer, or in the base's own memory if it all lies there.
+
+    `base_is_root` says that the layouts of views of this piece address the base, and so tell which
+    of its elements they write. Otherwise every write stores the whole buffer.
+    """
+
+    buffer: torch.Tensor | None = None  # holds raw values, with no conjugate or negative bit
+    local: torch.Tensor
+
+    def __init__(
+        self, base: Root, ledger: Ledger, extent: Region, plan: Plan, base_is_root: bool
+    ) -> None:
+        super().__init__(base, ledger, extent, bool(plan.fetch_dims or plan.store_dims))
+        self.plan, self.base_is_root = plan, base_is_root
+
+    @property
+    def batch(self) -> object:
+        return specs.real_mesh(self.base.spec), self.plan.fetch_dims, self.base.local.dtype
+
+    @classmethod
+    def fill(cls, ties: Sequence["ExchangeTie"], is_refresh: bool) -> None:
+        spec, like = ties[0].base.spec, ties[0].base.local
+        transfer = prepare(spec, tuple([tie.plan for tie in ties]), Way.FETCH, like)
+        if is_refresh:
+            subject = [tie.identity for tie in ties]
+            action = f"refreshing a view of size {ties[0].plan.request.destination.size}"
+            transfer.confirm(spec, like, subject, action, READ_ON_ALL)
+            _fetch(ties, transfer)
+            for tie in ties:
+                tie.follow_moved_base()
+        else:
+            _fetch_new(ties, transfer)
+
+    def follow_moved_base(self) -> None:
+        """FSDP2 may give a parameter new memory, which a piece that lay in the old must copy."""
+        local = self.plan.local
+        if self.buffer is None and local and not _is_alias_of(self.local, self.base.local):
+            values = LocalArray(self.base.local, local.held).read(local.window)
+            each_once(self.local).copy_(each_once(values))
+
+    def store_for(self, write: Write) -> Store:
+        root, plan = write.root, None
+        if self.base_is_root and root.tie is self.base.tie:
+            place = root.offset, write.spec, write.region.layout.offset
+            plan = _written_part(root.spec, *place, write.is_fill, self.crosses_ranks)
+        if plan is None and not _stores_each_element_once(self.plan):
+            raise StridedError(
+                "cannot write through this view: it overlaps itself, and the copies of one "
+                "element lie on different ranks or in different places. clone() it first, or "
+                "write through a part of it that does not overlap."
+            )
+        return _Store(self, write, plan)
+
+
+def make_ties(
+    base: Root, ledger: Ledger, plans: tuple[Plan, ...], extents: Sequence[Region], is_root: bool
+) -> list[ExchangeTie]:
+    """Ties for views that are being taken, filled by one exchange."""
+    like = base.local
+    transfer = prepare(base.spec, plans, Way.FETCH, like)
+    # Compile would see different aliases on each rank.
+    may_alias = is_root and base.tie is None and type(like) is torch.Tensor
+    ties = []
+    for at, plan in enumerate(plans):
+        tie = ExchangeTie(base, ledger, extents[at], plan, is_root)
+        if tie.crosses_ranks and type(like) is not torch.Tensor:
+            note_plan_by_rank()
+        local = plan.local if may_alias and tie.crosses_ranks else None
+        if transfer.program is None:
+            tie.local = outside_mesh(like, len(plan.request.destination.size))
+        elif local and (view := LocalArray(like, local.held).view(local.window)) is not None:
+            tie.local = view
+        else:
+            footprint = transfer.program.footprints[at]
+            tie.buffer = new_buffer(like, footprint)
+            tie.local = toggle_flags(piece_of(tie.buffer, footprint), like)
+        ties.append(tie)
+    if base.tie is None and deferral.due is None:  # the usual case, without a second look-up
+        with upkeep():
+            _fetch_new(ties, transfer)
+        for tie in ties:
+            tie.mark_filled()
+    else:
+        fill_new(ties)
+    return ties
+
+
+def _fetch_new(ties: Sequence[ExchangeTie], transfer: Transfer) -> None:
+    number = transfer.begin(ties[0].base.spec, ties[0].base.local)
+    _fetch(ties, transfer)
+    for tie in ties:
+        tie.number = number
+
+
+def _fetch(ties: Sequence[ExchangeTie], transfer: Transfer) -> None:
+    operands: list[torch.Tensor | None] = []
+    for tie in ties:
+        operands += toggle_flags(tie.base.local, tie.base.local), tie.buffer
+    transfer.run(operands, range(1, len(operands), 2))
+
+
+class _Store(Store):
+    def __init__(self, tie: ExchangeTie, write: Write, part: Plan | None) -> None:
+        self.tie, self.is_whole, self._write = tie, part is None, write
+        self._plan = part or tie.plan
+        self._base = write.root if part else tie.base
+        self._transfer = self._prepare(Way.STORE)
+        self._is_faithful = not write.is_random and _stores_each_element_once(tie.plan)
+        self.sends = bool(self._transfer.mesh_dims)
+        permit((self._plan,), self._transfer.mesh_dims, self._base.spec)
+        written = write.local if part else tie.local if tie.buffer is None else tie.buffer
+        self._values = toggle_flags(written, written)
+        self._covers_tie = self._plan.request == tie.plan.request
+
+    def confirm(self) -> None:
+        spec, like = self._base.spec, self._base.local
+        if self.tie.was_filled:
+            action = f"writing through a view of size {self._plan.request.destination.size}"
+            self._transfer.confirm(spec, like, self.tie.identity, action, _WRITE_ON_ALL)
+        else:  # it was taken for this very write, so every rank is here
+            self._transfer.begin(spec, like)
+
+    def reload(self) -> None:
+        self._prepare(Way.RELOAD).run([self._raw_base(), self._values], [1])
+
+    def run(self) -> bool:
+        values, program = self._values, self._transfer.program
+        if program is not None:
+            if not self.is_whole:
+                values = fold(program.footprints[0], values, add=False)
+            self._transfer.run([self._raw_base(), values], [0])
+        if self._is_faithful and self._covers_tie and self._write.overwrites:
+            self.tie.mark_filled()
+        return self._is_faithful
+
+    def _raw_base(self) -> torch.Tensor:
+        return toggle_flags(self._base.local, self._base.local)
+
+    def _prepare(self, way: Way) -> Transfer:
+        return prepare(self._base.spec, (self._plan,), way, self._base.local)
+
+
+@planned
+def _written_part(
+    root: Spec, root_offset: int, view: Spec, offset: int, is_fill: bool, may_cross: bool
+) -> Plan | None:
+    """The plan of just the elements that a write changes, unless it has no meaning for them."""
+    written = specs.sharded(view, offset)
+    if not is_fill and overlaps(written.layout):
+        return None
+    plan = plan_for(root, view_request(specs.sharded(root, root_offset), written))
+    if may_cross:
+        return plan
+    return dataclasses.replace(plan, source_dims=((),), fetch_dims=(), store_dims=())
+
+
+@cached
+def _stores_each_element_once(plan: Plan) -> bool:
+    layout, sharding = plan.request.view
+    if not overlaps(layout):
+        return True
+    if plan.store_dims or any(cut.split_factor > 1 for cut in sharding.cuts):
+        return False
+    return not overlaps(shared_storage(layout, exact=True)[0])

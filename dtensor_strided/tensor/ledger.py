@@ -1,0 +1,145 @@
+"""The record of writes to a root, which tells its ties where they are out of date.
+
+All aliases of a root share one wrapper storage, and that holds the ledger. A write that passes
+through DTensor is *seen*, with the region where it fell. One that goes straight into a local tensor
+shows only in that tensor's version counter, and is taken to have fallen everywhere.
+"""
+
+import weakref
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch.core import _disable_current_modes
+from ..runtime import specs
+from ..runtime.cache import cached
+from ..runtime.local import toggle_flags
+from ..runtime.tracing import unobserved
+from ..sharding.layout import Layout
+from ..sharding.overlap import intersect
+from .roots import global_layout, is_view, root_of
+
+if TYPE_CHECKING:
+    from .tie import Tie
+
+
+class Region(NamedTuple):
+    """Elements of a root's storage. Where a region is asked for, None is all of them."""
+
+    layout: Layout
+    itemsize: int
+
+
+class Ledger:
+    __slots__ = ("_counter", "_version", "own", "ties", "writes")
+
+    def __init__(self, own: torch.Tensor) -> None:
+        self.own = own  # the root's local tensor
+        self.ties: set[weakref.ref[Tie]] = set()
+        self.writes = 0  # ranks that agree on this count have not drifted a step apart
+        self._counter: torch.Tensor | None = None  # shares its version with other local tensors
+        self._version = self._present_version()
+
+    def record(self, region: Region | None, spared: Collection["Tie"] = (), count: int = 1) -> None:
+        self.writes += count
+        for reference in tuple(self.ties):
+            if (tie := reference()) is not None and tie not in spared:
+                tie.note_write(region)
+
+    def look_for_unseen_writes(self) -> None:
+        if (version := self._present_version()) != self._version:
+            count, self._version = abs(version - self._version), version
+            self.record(None, count=count)
+
+    def record_local_writes(self) -> None:
+        """For a write that all ranks know of, though only some local tensors may show it."""
+        self._version = self._present_version()
+        self.record(None)
+
+    def follow(self, own: torch.Tensor) -> None:
+        """For a root that has a new local tensor with the same values."""
+        self.look_for_unseen_writes()
+        self.own = own
+        self._version = self._present_version()
+
+    def watched(self, local: torch.Tensor) -> torch.Tensor:
+        """The same memory as `local`, in a tensor whose version this ledger reads."""
+        if local is self.own and not local.is_inference():
+            return local
+        if self._counter is None:
+            self._counter = new_counter()
+        return sharing_version(local, self._counter)
+
+    def _present_version(self) -> int:
+        version = 0 if self.own.is_inference() else self.own._version
+        return version if self._counter is None else version + self._counter._version
+
+
+def ledger_of(tensor: DTensor) -> Ledger:
+    storage = tensor.untyped_storage()
+    if (ledger := getattr(storage, "_strided_ledger", None)) is None:
+        ledger = storage._strided_ledger = Ledger(root_of(tensor).local)  # type: ignore[attr-defined]
+    return ledger
+
+
+def existing_ledger(tensor: DTensor) -> Ledger | None:
+    return getattr(tensor.untyped_storage(), "_strided_ledger", None)
+
+
+def record_writes(tensors: Iterable[DTensor]) -> None:
+    # Compile needs to know which inputs its graph writes, since that graph bypasses DTensor.
+    find = ledger_of if torch.compiler.is_compiling() else existing_ledger
+    for tensor in tensors:
+        if (ledger := find(tensor)) is not None:
+            ledger.record(region_of(tensor) if ledger.ties and is_view(tensor) else None)
+
+
+def record_local_writes(tensors: Iterable[DTensor]) -> None:
+    for ledger in filter(None, map(existing_ledger, tensors)):
+        ledger.record_local_writes()
+
+
+def region_of(tensor: DTensor) -> Region:
+    layout = global_layout(tensor)
+    if type(root_of(tensor).local) is not torch.Tensor:
+        layout = specs.concrete(layout)
+    return Region(layout, specs.dtype_of(tensor._spec).itemsize)
+
+
+def meet(a: Region | None, b: Region | None) -> bool:
+    if a is None or b is None:
+        other = a or b
+        return other is None or not other.layout.is_empty
+    return _meet(a, b)
+
+
+@cached
+def _meet(a: Region, b: Region) -> bool:
+    if a.itemsize == b.itemsize:
+        return intersect(a.layout, b.layout)
+    return intersect(_in_bytes(a), _in_bytes(b))
+
+
+def _in_bytes(region: Region) -> Layout:
+    layout, itemsize = region
+    dims = [*((n, stride * itemsize) for n, stride in layout.dims), (itemsize, 1)]
+    return Layout.of_dims(dims, layout.offset * itemsize)
+
+
+def new_counter() -> torch.Tensor:
+    with unobserved(), torch.inference_mode(False):
+        return torch.empty(0, device="cpu")
+
+
+def sharing_version(local: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
+    """An alias of `local` with the version counter of `counter`. Inference tensors have none."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        if local.is_inference():
+            memory = local.untyped_storage(), local.storage_offset(), local.shape, local.stride()
+            normal = torch.empty(0, dtype=local.dtype, device=local.device).set_(*memory)
+            local = toggle_flags(normal, local)
+        alias = counter.detach()
+        alias.data = local
+    return alias

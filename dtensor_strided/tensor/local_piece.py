@@ -1,0 +1,94 @@
+"""What `to_local()` gives for a tied view: a tensor whose writes go on to the view's base."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of, _pytree
+from ..errors import StridedError
+from .ledger import new_counter, region_of, sharing_version
+from .roots import stored_local
+from .tie import stale_links
+from .write_through import WriteThrough
+
+
+class LocalPiece(torch.Tensor):
+    """A plain tensor in all but this: after each function, it looks whether it was written."""
+
+    _view: Any
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with DisableTorchFunctionSubclass():
+            if torch.compiler.is_compiling():
+                return func(*args, **(kwargs or {}))
+            pieces = [x for x in _pytree.tree_leaves((args, kwargs)) if type(x) is LocalPiece]
+            versions = [piece._version for piece in pieces]
+            result = func(*args, **(kwargs or {}))
+            pairs = zip(pieces, versions, strict=True)
+            for view in {id(p._view): p._view for p, old in pairs if p._version != old}.values():
+                _pass_on(view)
+            for leaf in _pytree.tree_leaves(result):
+                _adopt(leaf, pieces)
+            return result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(_plain(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _plain(self).clone().detach().requires_grad_(self.requires_grad)
+
+
+def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """The result of `to_local`, which is torch's own method for `view`, under the tie's watch."""
+    tie, local = view._tie, stored_local(view)
+    if tie is None or type(local) is not torch.Tensor:
+        return to_local()
+    if tie.counter is None:
+        tie.counter = new_counter()
+    view._local_tensor = sharing_version(local, tie.counter)
+    plain = to_local()
+    piece = plain.as_subclass(LocalPiece)
+    vars(piece).update(vars(plain), _view=view)
+    return piece
+
+
+def _pass_on(view: Any) -> None:
+    tie = view._tie
+    try:
+        if stale_links(tie, region_of(view)):
+            raise StridedError(
+                "this tensor is the to_local() of a view whose base has been written since, so a "
+                "write to it cannot be passed on. Call to_local() again, on a new view."
+            )
+        write = WriteThrough(view)
+        if any(stale_links(*need) for need in write.needs):
+            raise StridedError(
+                "a write to this to_local() cannot be passed on: take the view again"
+            )
+        write.confirm()
+    except BaseException:
+        tie.note_write(None)  # the buffer has a write that the base has not
+        raise
+    # Ranks that have a true view in this tie's place do not know where the write fell.
+    write.commit(everywhere=not tie.needs_other_ranks)
+
+
+def _adopt(result: Any, pieces: list[LocalPiece]) -> None:
+    """A view of a piece is a piece too."""
+    if type(result) is torch.Tensor and result.layout is torch.strided:
+        for piece in pieces:
+            if _is_alias_of(result, piece) and not result.is_inference():
+                result.__class__, vars(result)["_view"] = LocalPiece, piece._view
+                return
+
+
+def _plain(piece: LocalPiece) -> torch.Tensor:
+    with DisableTorchFunctionSubclass():
+        return piece.as_subclass(torch.Tensor)

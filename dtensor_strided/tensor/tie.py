@@ -1,0 +1,213 @@
+"""A buffer that copies elements of a base, and knows where it is out of date.
+
+That depends only on the writes in the root's ledger, so ranks that run the same program agree on
+when to communicate. Since one of them might not, they also confirm it before they do.
+
+A tie that sends nothing may exist on some ranks only, where local strides allow no true view. So
+such a tie must never change what is sent, or in which order.
+"""
+
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import StridedError
+from ..runtime.specs import Spec
+from ..runtime.tracing import upkeep
+from ..settings import state
+from .ledger import Ledger, Region, meet
+from .roots import Root
+
+READ_ON_ALL = (
+    "After its base is written, read such a view on every rank, or take it again on every rank. "
+    "To read it on one rank, keep a clone() that every rank made. A write to the base must be "
+    "made on every rank too."
+)
+_EVERYWHERE = (None,)
+_MOST_REGIONS = 32  # that a tie remembers; after more, all of it is out of date
+
+
+class Write(NamedTuple):
+    """An op's write to a view of a tie's buffer."""
+
+    local: torch.Tensor
+    spec: Spec
+    region: Region
+    root: Root
+    overwrites: bool = False  # the old values play no part
+    is_fill: bool = False  # every element gets the same value
+    is_random: bool = False  # replicas may have drawn different numbers
+
+
+class Tie(ABC):
+    counter: torch.Tensor | None = None  # the version counter of what `to_local()` hands out
+    number = 0  # of the exchange that first filled it, which is the same on all ranks
+    was_filled = False
+
+    def __init__(self, base: Root, ledger: Ledger, extent: Region, crosses_ranks: bool) -> None:
+        self.base, self.ledger, self.extent = base, ledger, extent
+        self.crosses_ranks = crosses_ranks  # the same on every rank
+        self.stale: tuple[Region | None, ...] = _EVERYWHERE
+        self._period = state.period
+        self._writes_when_filled = ledger.writes
+        ledger.ties.add(weakref.ref(self, ledger.ties.discard))
+
+    @classmethod
+    @abstractmethod
+    def fill(cls, ties: Sequence[Any], is_refresh: bool) -> None:
+        """Copies the base into the buffers of ties that have the same `batch`."""
+
+    @property
+    def batch(self) -> object:
+        return self
+
+    @abstractmethod
+    def store_for(self, write: Write) -> "Store":
+        """Raises, before anything changes, if `write` could not reach the base."""
+
+    def lineage(self) -> Iterator["Tie"]:
+        """This tie, then those that it copies from."""
+        tie: Tie | None = self
+        while tie is not None:
+            yield tie
+            tie = tie.base.tie
+
+    @property
+    def needs_other_ranks(self) -> bool:
+        return any(tie.crosses_ranks for tie in self.lineage())
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        """Equal on ranks that mean the same view, at the same point of their program."""
+        return self.number, self.ledger.writes - self._writes_when_filled
+
+    def is_untouched(self) -> bool:
+        """Whether nothing in it is out of date."""
+        if self._period is not state.period:
+            self._period, self.stale = state.period, _EVERYWHERE
+        self.ledger.look_for_unseen_writes()
+        return not self.stale
+
+    def note_write(self, region: Region | None) -> None:
+        if self.stale is not _EVERYWHERE and region not in self.stale and meet(region, self.extent):
+            everywhere = region is None or len(self.stale) == _MOST_REGIONS
+            self.stale = _EVERYWHERE if everywhere else (*self.stale, region)
+            self.bump_version()
+
+    def bump_version(self) -> None:
+        """So that autograd refuses a `to_local()` that it saved, as it would a plain view."""
+        if self.counter is not None:
+            torch.autograd.graph.increment_version(self.counter)
+
+    def mark_filled(self) -> None:
+        self.ledger.look_for_unseen_writes()
+        parent = self.base.tie
+        self.stale = () if parent is None or self.crosses_ranks else parent.stale
+        self._period, self._writes_when_filled = state.period, self.ledger.writes
+        self.was_filled = True
+
+
+class Store(ABC):
+    """How one write passes from a tie's buffer to its base."""
+
+    tie: Tie
+    is_whole: bool  # all of the buffer is stored, and not just what was written
+    sends: bool
+
+    @abstractmethod
+    def confirm(self) -> None:
+        """Makes sure that every rank is making this write, if it needs them."""
+
+    @abstractmethod
+    def reload(self) -> None:
+        """Reads again what is about to be stored, in case the base changed and nobody saw it."""
+
+    @abstractmethod
+    def run(self) -> bool:
+        """Says whether the buffer now shows what the base does, where the write fell."""
+
+
+def require_enabled() -> None:
+    if state.current is None:
+        raise StridedError(
+            "this view holds elements from other ranks, and cannot follow its base while "
+            "dtensor_strided is disabled. Call enable(), or clone() the view before disable()."
+        )
+
+
+def stale_links(tie: Tie | None, region: Region) -> list[Tie]:
+    """The ties that must be filled before `region` of this one is read, in that order."""
+    if tie is None:
+        return []
+    is_stale = not tie.is_untouched() and any(meet(written, region) for written in tie.stale)
+    if tie.crosses_ranks:
+        return [*stale_links(tie.base.tie, tie.extent), tie] if is_stale else []
+    before = stale_links(tie.base.tie, region)
+    return [*before, tie] if is_stale or before else []
+
+
+def needs_collective(tie: Tie | None, region: Region) -> bool:
+    return any(link.crosses_ranks for link in stale_links(tie, region))
+
+
+def refresh(needs: Iterable[tuple[Tie | None, Region]]) -> set[Tie]:
+    """Brings regions of ties up to date, in the fewest exchanges. Returns those filled."""
+    require_enabled()
+    queues = [links for need in needs if (links := stale_links(*need))]
+    filled: set[Tie] = set()
+    while queues:
+        for queue in queues:
+            while queue and not queue[0].crosses_ranks:
+                _fill([queue.pop(0)], is_refresh=True)
+        heads = [tie for queue in queues if queue and (tie := queue.pop(0)) not in filled]
+        _fill(heads, is_refresh=True)
+        filled.update(heads)
+        queues = [queue for queue in queues if queue]
+    return filled
+
+
+def fill_new(ties: Sequence[Tie]) -> None:
+    """Fills the ties of views that are being taken, unless that is deferred."""
+    if deferral.due is not None:
+        deferral.due += ties
+        return
+    # A view that needs no other ranks sends nothing, and is as out of date as its source.
+    refresh((tie.base.tie, tie.extent) for tie in ties if tie.crosses_ranks and tie.base.tie)
+    _fill(ties, is_refresh=False)
+
+
+def _fill(ties: Sequence[Tie], is_refresh: bool) -> None:
+    batches: dict[object, list[Tie]] = {}
+    for tie in dict.fromkeys(ties):
+        batches.setdefault(tie.batch, []).append(tie)
+    for batch in batches.values():
+        with upkeep():
+            batch[0].fill(batch, is_refresh)
+        for tie in batch:
+            tie.mark_filled()
+
+
+class _Deferral(threading.local):
+    due: list[Tie] | None = None
+
+
+deferral = _Deferral()
+
+
+@contextmanager
+def deferred() -> Iterator[list[Tie]]:
+    """New ties fetch nothing until they are read, and are listed instead.
+
+    Autograd replays a view op when its base has changed, on whichever rank happens to look at the
+    view, and item assignment takes a view only to overwrite it. Neither needs the values.
+    """
+    outer, deferral.due = deferral.due, []
+    try:
+        yield deferral.due
+    finally:
+        deferral.due = outer

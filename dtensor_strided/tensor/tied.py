@@ -1,0 +1,228 @@
+"""The DTensor subclass for views of a tie's buffer. Other DTensors never pay for its checks."""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch.core import (
+    DisableTorchFunctionSubclass,
+    FakeTensor,
+    FunctionalTensor,
+    _are_we_tracing,
+    _current_graph_task_id,
+    _is_torch_function_all_disabled,
+    _local_map_wrapped,
+    _local_tensor_slot,
+    _pytree,
+)
+from .._torch.patches import Handler, Op, handler_of, untraced
+from ..errors import StridedError
+from ..runtime.call_site import TORCH_FOLDER
+from ..runtime.specs import Spec
+from .ledger import region_of
+from .local_piece import hand_out
+from .roots import Root, as_root, offset_of, root_of, stored_local
+from .tie import Tie, deferral, deferred, fill_new, needs_collective
+from .tied_ops import refresh_views, run_on_buffers, tie_of
+from .wrapper import wrap
+
+_Handler = TypeVar("_Handler", bound=Handler)
+
+aten = torch.ops.aten
+
+_RUNS_BACKWARD = frozenset((torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad))
+_READS_ON_ONE_RANK = frozenset(
+    (aten._local_scalar_dense.default, aten.item.default, aten.is_nonzero.default)
+)
+
+
+def takes_tied_views(handler: _Handler) -> _Handler:
+    """Marks a handler that is given tied views as they are. Others get ordinary, current ones."""
+    vars(handler)["takes_tied_views"] = True
+    return handler
+
+
+class TiedDTensor(DTensor):
+    """A view that may hold copies of its base's elements, and follows the base both ways."""
+
+    # None for a view that is back in its root's own memory. It keeps this class, because
+    # autograd replays the whole chain of views that made it.
+    _tie: Tie | None
+
+    @untraced
+    def _read_local(self) -> torch.Tensor:
+        # Whatever reads the values comes through here, inside torch's dispatch or not.
+        local = stored_local(self)
+        return local if _only_inspected(local) else current_local(self)
+
+    _local_tensor = property(_read_local, _local_tensor_slot.__set__)
+
+    @classmethod
+    @untraced
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: tuple[type, ...],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func in _RUNS_BACKWARD:  # which runs the user's hooks, so nothing may be deferred
+            with DisableTorchFunctionSubclass():
+                settle_autograd((args, kwargs))
+                return func(*args, **(kwargs or {}))
+        due: list[Tie] = []
+        outer, deferral.due = deferral.due, due
+        try:
+            if len(types) > 1 and (others := _with_own_function(types)):
+                result = others[0].__torch_function__(func, others, args, kwargs)
+            else:
+                with DisableTorchFunctionSubclass():
+                    result = func(*args, **kwargs) if kwargs else func(*args)
+        finally:
+            deferral.due = outer
+        if due:
+            with DisableTorchFunctionSubclass():
+                shown = {
+                    link for view in tied_in(result) if view._tie for link in view._tie.lineage()
+                }
+                for tie in due:  # in the order that they were made, so each after its parent
+                    if tie in shown and not tie.was_filled:
+                        fill_new([t for t in due if t in shown and t.base is tie.base])
+        return result
+
+    @classmethod
+    @untraced
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Op,
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with DisableTorchFunctionSubclass():
+            handler = handler_of(func)
+            if handler is not None and hasattr(handler, "takes_tied_views"):
+                return handler(func, args, kwargs or {})
+            if func in _READS_ON_ONE_RANK:
+                args[0]._require_current("item()")
+            return run_on_buffers(func, args, kwargs or {})
+
+    def to_local(self, *, grad_placements: Any = None) -> torch.Tensor:
+        caller = sys._getframe(1).f_code
+        in_local_map = caller is _local_map_wrapped.__code__
+        with DisableTorchFunctionSubclass():
+            if not in_local_map:
+                self._require_current("to_local()")
+            current_local(self)
+            with deferred():
+                read = lambda: DTensor.to_local(self, grad_placements=grad_placements)  # noqa: E731
+                # Torch's own callers, such as a checkpoint load, write on some ranks only.
+                for_torch = caller.co_filename.startswith(TORCH_FOLDER) and not in_local_map
+                return read() if for_torch else hand_out(self, read)
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        settle_autograd(self)
+        current_local(self)
+        return super().redistribute(*args, **kwargs)
+
+    def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
+        whole = super().full_tensor(grad_placements=grad_placements)
+        # Otherwise it would be the buffer itself, which the next refresh overwrites.
+        return whole.clone() if all(p.is_replicate() for p in self.placements) else whole
+
+    def tolist(self) -> Any:
+        self._require_current("tolist()")
+        return as_root(self).tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if is_out_of_date(self):
+            return (
+                f"DTensor(<out of date: its base was written>, size={tuple(self._spec.shape)}, "
+                f"device_mesh={self.device_mesh}, placements={self.placements})"
+            )
+        return super().__repr__()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        current_local(self)
+        return super().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        current_local(self)
+        return super().__deepcopy__(memo)
+
+    def _require_current(self, action: str) -> None:
+        """For what users call on one rank alone. A backward pass runs on all, and may send."""
+        if not is_out_of_date(self) or self._tie in (deferral.due or ()):
+            return
+        if not _are_we_tracing() and _current_graph_task_id() == -1:
+            raise StridedError(
+                f"{action} never communicates, and this view is out of date: it holds elements "
+                "from other ranks, and its base was written since. Take the view again, or use "
+                "view.clone(), on every rank."
+            )
+
+
+def is_out_of_date(tensor: DTensor) -> bool:
+    """Whether reading it would take a collective."""
+    tie = tie_of(tensor)
+    if tie is None or (tie.is_untouched() and tie.base.tie is None):
+        return False
+    with DisableTorchFunctionSubclass():
+        return needs_collective(tie, region_of(tensor))
+
+
+def current_local(tensor: DTensor) -> torch.Tensor:
+    """The local tensor with its present values: a collective if it is out of date."""
+    if isinstance(tensor, TiedDTensor):
+        with DisableTorchFunctionSubclass():
+            refresh_views([tensor])
+    return stored_local(tensor)
+
+
+def tied_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, TiedDTensor)]
+
+
+def make_view(
+    source: DTensor, local: torch.Tensor, spec: Spec, offset: int, root: Root, tie: Tie | None
+) -> DTensor:
+    if tie is None and not isinstance(source, TiedDTensor):
+        view: Any = wrap(local, spec, offset, source)
+    else:
+        view = wrap(local, spec, offset, source, TiedDTensor)
+        view._tie = tie
+    view._strided_root = root
+    return view
+
+
+def alias_of(source: DTensor) -> DTensor:
+    local, offset = stored_local(source), offset_of(source)
+    return make_view(source, local, source._spec, offset, root_of(source), tie_of(source))
+
+
+def settle_autograd(tree: Any) -> None:
+    """Lets autograd replay the views in `tree` now, while that is known to need no values."""
+    for tensor in tied_in(tree):
+        with deferred(), suppress(RuntimeError):  # if autograd refuses the view, using it says so
+            _ = tensor.grad_fn
+
+
+def _with_own_function(types: tuple[type, ...]) -> tuple[Any, ...]:
+    """The other classes of a call. Theirs is the result, but they would not expect this one."""
+    return tuple(cls for cls in types if not issubclass(TiedDTensor, cls))
+
+
+def _only_inspected(local: torch.Tensor) -> bool:
+    """Whether compile is only reading metadata, which it does in a different order on each rank."""
+    if isinstance(local, FakeTensor | FunctionalTensor):
+        return not _are_we_tracing()
+    return _is_torch_function_all_disabled() or torch.compiler.is_compiling()  # guards run so
+
+
+def untied_types(types: Iterable[type]) -> tuple[type, ...]:
+    """For a mode that steps aside for DTensor itself, and would miss all that a tie sends."""
+    return tuple(DTensor if cls is TiedDTensor else cls for cls in types)

@@ -1,0 +1,127 @@
+"""Runs an op that is not a view on tied views: on ordinary DTensors over the same buffers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch.patches import Op
+from ..runtime.local import each_once
+from ..runtime.tracing import upkeep
+from . import write_rules as rules
+from .ledger import Region, record_writes, region_of
+from .roots import stored_local
+from .tie import Tie, refresh, require_enabled
+from .wrapper import wrap
+from .write_through import WriteThrough
+
+Twins = dict[int, tuple[Any, DTensor]]  # id(view) -> (view, its ordinary twin)
+
+
+def tie_of(tensor: torch.Tensor) -> Tie | None:
+    return None if type(tensor) is DTensor else getattr(tensor, "_tie", None)
+
+
+def refresh_views(views: Iterable[Any]) -> None:
+    require_enabled()
+    if needs := _needs_of(views):
+        refresh(needs)
+
+
+def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    twins: Twins = {}
+    plain_args = _untied(args, twins)
+    plain_kwargs = kwargs and dict(zip(kwargs, _untied(kwargs.values(), twins), strict=True))
+    if not rules.written_arguments(op):
+        refresh_views([view for view, _ in twins.values()])
+        result = op(*plain_args, **plain_kwargs)
+    elif rules.copies_onto_itself(op, args):
+        return args[0]
+    elif calls := rules.one_by_one(op, args, kwargs):
+        for call in calls:
+            op(*call[0], **call[1])
+        return None
+    else:
+        result = _write(op, (args, kwargs), (plain_args, plain_kwargs), twins)
+    if isinstance(result, list | tuple):
+        return type(result)(_tied_again(item, twins) for item in result)
+    return _tied_again(result, twins)
+
+
+def _write(op: Op, call: rules.Call, plain_call: rules.Call, twins: Twins) -> Any:
+    require_enabled()
+    written = rules.written_tensors(op, *call)
+    targets: list[Any] = [view for view in written if id(view) in twins]
+    # Other ranks may hold an ordinary DTensor where this one holds a tie that sends nothing.
+    crossing = {at for at, (v, _) in twins.items() if v._tie and v._tie.needs_other_ranks}
+    if crossing:
+        rules.check_overlap(op, *call, written)
+    traits = rules.write_traits(op)
+    writes = [WriteThrough(view, **traits) for view in targets if view._tie is not None]
+    overwritten = {id(view) for view in targets}
+    needs = _needs_of(view for at, (view, _) in twins.items() if at not in overwritten)
+    needs += [need for write in writes for need in write.needs]
+    if needs or any(write.sends for write in writes):
+        rules.rehearse(op, *plain_call)  # a rank that fails alone must not wait for the others
+    refreshed = refresh(needs)
+    for write in writes:
+        write.begin(refreshed)
+
+    args, kwargs = plain_call
+    with upkeep():  # a kernel may fail when it has written only a part
+        kept = [] if traits["overwrites"] else [each_once(w.write.local) for w in writes]
+        backups = [local.clone() for local in kept]
+    try:
+        if len(written) == 1 and id(written[0]) in crossing and rules.is_elementwise(op):
+            args = rules.operands_placed_like(args, twins[id(written[0])][1])
+        result = op(*args, **kwargs)
+        for view in targets:
+            rules.check_unchanged(op, view._spec, twins[id(view)][1]._spec)
+    except BaseException:
+        with upkeep():
+            for local, backup in zip(kept, backups, strict=True):
+                local.copy_(backup)
+        for write in writes:
+            if write.sends and kept:  # the op may have failed here alone, and the others wait
+                write.commit()
+        raise
+    for write in writes:
+        write.commit()
+    record_writes(view for view in targets if view._tie is None)
+    refresh_views(view for view in targets if view._tie is not None and _was_ever_filled(view._tie))
+    return result
+
+
+def _was_ever_filled(tie: Tie) -> bool:
+    """A view that was taken only to be overwritten is not fetched afterwards either."""
+    return all(link.was_filled for link in tie.lineage() if link.crosses_ranks)
+
+
+def _needs_of(views: Iterable[Any]) -> list[tuple[Tie | None, Region]]:
+    return [
+        (tie, region_of(view))
+        for view in views
+        if (tie := view._tie) is not None and not (tie.is_untouched() and tie.base.tie is None)
+    ]
+
+
+def _untied(values: Iterable[Any], twins: Twins) -> tuple[Any, ...]:
+    plain = []
+    for value in values:
+        if isinstance(value, DTensor):
+            if type(value) is not DTensor and "_tie" in value.__dict__:
+                if id(value) not in twins:
+                    twins[id(value)] = value, wrap(stored_local(value), value._spec)
+                value = twins[id(value)][1]  # noqa: PLW2901
+        elif type(value) is list:
+            value = list(_untied(value, twins))  # noqa: PLW2901
+        plain.append(value)
+    return tuple(plain)
+
+
+def _tied_again(result: Any, twins: Twins) -> Any:
+    for view, twin in twins.values():
+        if result is twin:
+            return view
+    return result

@@ -1,0 +1,113 @@
+"""Records every write to an ordinary DTensor that an op's schema declares, whatever path it takes.
+
+Version counters would not do: they miss `.data` and foreach ops, and inference tensors have none.
+"""
+
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+from .._torch import core
+from .._torch.core import (
+    DTensorSpec,
+    OutputSharding,
+    _jit_get_all_schemas,
+    _op_dispatcher,
+    sharding_propagator,
+)
+from .._torch.patches import Handler, Op, Patches, handler_tables, untraced
+from ..runtime.fallbacks import op_named
+from .ledger import record_writes
+from .roots import is_view
+from .write_rules import check_unchanged, written_arguments, written_tensors
+
+
+def install(patches: Patches) -> None:
+    """Call it before any handler of the package's own is installed."""
+    _watch_dispatch_tail(patches)
+    patches.wrap(core.PROPAGATE_ON_MISS, _run_if_it_escapes)
+    stock = handler_tables()[1]
+    patches.handle(
+        {op: recording(handler) for op, handler in stock.items() if written_arguments(op)}
+    )
+    # Torch may have cached these, and would then not miss.
+    rules = {
+        *sharding_propagator.op_strategy_funcs,
+        *sharding_propagator.op_single_dim_strategy_funcs,
+    }
+    escaping = _aten_escapes() | set(filter(_escapes_tail, rules))
+    patches.handle(dict.fromkeys(escaping - stock.keys(), _as_on_a_miss))
+
+
+def recording(handler: Handler) -> Handler:
+    """The same handler, followed by the record of what its op writes."""
+
+    @untraced
+    def record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = handler(op, args, kwargs)
+        record_writes(written_tensors(op, args, kwargs))
+        return result
+
+    return record
+
+
+def _watch_dispatch_tail(patches: Patches) -> None:
+    """Torch's C++ ends every op whose name says in-place or out= by calling one Python method.
+
+    It keeps the method that it first found, so the method's code is what must be replaced.
+    """
+    tail = getattr(*core.DISPATCH_TAIL.owner())
+    stock = FunctionType(tail.__code__, tail.__globals__, tail.__name__, tail.__defaults__)
+
+    def noting_tail(dispatcher: Any, op: Op, args: Any, kwargs: Any, *rest: Any) -> Any:
+        written, sharding = written_tensors(op, args, kwargs), rest[1]
+        # For a few ops torch redistributes the target itself, and so writes to a copy of it.
+        if sharding.needs_redistribute and len(written) == 1 and is_view(written[0]):  # noqa: SIM102
+            if isinstance(sharding.output_spec, DTensorSpec):
+                check_unchanged(op, written[0]._spec, sharding.output_spec)
+        record_writes(written)
+        return stock(dispatcher, op, args, kwargs, *rest)
+
+    @untraced
+    def trampoline(dispatcher: Any, *args: Any) -> Any:  # runs with torch's globals
+        return dispatcher._strided_tail(dispatcher, *args)
+
+    patches.set(_op_dispatcher, "_strided_tail", noting_tail)
+    patches.callback(setattr, tail, "__code__", tail.__code__)
+    tail.__code__ = trampoline.__code__
+
+
+def _run_if_it_escapes(
+    stock: Any, dispatcher: Any, op: Op, args: Any, kwargs: Any, call: Any, try_cache: bool
+) -> Any:
+    """Torch returns, and does not cache, anything but a sharding that its propagation gives it."""
+    if not _escapes_tail(op):
+        return stock(dispatcher, op, args, kwargs, call, try_cache)
+    result = stock(dispatcher, op, args, kwargs, call, True)
+    if isinstance(result, OutputSharding):
+        call.output_sharding = result
+        results = dispatcher._dispatch_get_local_results_slow_path(op, args, call)
+        record_writes(written_tensors(op, args, kwargs))
+        return dispatcher.wrap(results, result.output_spec)
+    return result
+
+
+@untraced
+def _as_on_a_miss(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = _op_dispatcher.unwrap_to_op_info(op, args, kwargs)
+    return _op_dispatcher._propagate_op_sharding_dispatch_slow_path(op, args, kwargs, call, True)
+
+
+def _escapes_tail(op: Op) -> bool:
+    return hasattr(op, "_schema") and _writes_unannounced(op._schema)
+
+
+def _writes_unannounced(schema: Any) -> bool:
+    return schema.is_mutable and not (schema.name.endswith("_") or "out" in schema.overload_name)
+
+
+@cache
+def _aten_escapes() -> frozenset[Op]:
+    schemas = [s for s in _jit_get_all_schemas() if s.name.startswith("aten::")]
+    ops = (op_named(s.name, s.overload_name) for s in schemas if _writes_unannounced(s))
+    return frozenset(filter(None, ops))

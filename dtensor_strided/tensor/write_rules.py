@@ -1,0 +1,191 @@
+"""What an op writes, and which writes torch refuses on a plain tensor."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+
+from .._torch.core import (
+    _are_we_tracing,
+    _is_alias_of,
+    _op_dispatcher,
+    _pytree,
+    sharding_propagator,
+)
+from .._torch.patches import Op, handler_of
+from ..errors import StridedError
+from ..runtime.cache import recall, remember
+from ..runtime.specs import Spec, is_symbolic, shard_dim
+from ..runtime.tracing import unobserved
+from ..sharding.layout import Layout
+from ..sharding.overlap import repeats
+from .roots import global_layout, offset_of
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_COPY = torch.ops.aten.copy_.default
+_FILLS = ("aten::fill_", "aten::zero_")
+_REFUSAL = "unsupported operation: {} a single memory location. Please clone() the tensor before performing the operation."  # noqa: E501
+
+
+def written_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[DTensor]:
+    found: list[Any] = []
+    for at, name in written_arguments(op):
+        value = args[at] if at < len(args) else kwargs.get(name)
+        found += value if isinstance(value, list | tuple) else [value]
+    return [tensor for tensor in found if isinstance(tensor, DTensor)]
+
+
+@cache
+def written_arguments(op: Op) -> tuple[tuple[int, str], ...]:
+    arguments = enumerate(op._schema.arguments)
+    return tuple((at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+@cache
+def write_traits(op: Op) -> dict[str, bool]:
+    name = op._schema.name
+    return {
+        "is_fill": name in _FILLS,
+        "overwrites": name in (*_FILLS, "aten::copy_"),
+        "is_random": torch.Tag.nondeterministic_seeded in op.tags,
+    }
+
+
+def copies_onto_itself(op: Op, args: tuple[Any, ...]) -> bool:
+    """As the last step of ``x[1:] += y`` does. On a plain tensor that changes nothing."""
+    if op is not _COPY or not isinstance(source := args[1], DTensor):
+        return False
+    target = args[0]
+    return (
+        isinstance(target, DTensor)
+        and _is_alias_of(target, source)
+        and not is_symbolic(target._spec, source._spec, offset_of(target), offset_of(source))
+        and target._spec.tensor_meta == source._spec.tensor_meta
+        and offset_of(target) == offset_of(source)
+        and (target.is_conj(), target.is_neg()) == (source.is_conj(), source.is_neg())
+    )
+
+
+def rehearse(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raises what torch would for these sizes and dtypes, and sends and writes nothing."""
+    if handler_of(op) is not None or _are_we_tracing():
+        return
+    spec = _dtensors(args, kwargs)[0]._spec
+    operands = [getattr(value, "_spec", None) or type(value) for value in (*args, *kwargs.values())]
+    key = (op, *[None if operand is spec else operand for operand in operands])
+    if recall(spec, key) is None:
+        with unobserved():
+            schema = _op_dispatcher.unwrap_to_op_info(op, args, kwargs).schema
+            assert schema is not None
+            sharding_propagator._propagate_tensor_meta_non_cached(schema)
+        if list not in operands and torch.Tensor not in operands:
+            remember(spec, key, True)
+
+
+def one_by_one(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
+    """Splits a foreach op whose entries alias, so that each sees the writes before it."""
+    if not op._schema.name.startswith(("aten::_foreach_", "aten::_fused_")) or len(args[0]) < 2:
+        return []
+    storages = Counter(t.untyped_storage()._cdata for t in _dtensors(args, kwargs))
+    if all(storages[t.untyped_storage()._cdata] == 1 for t in written_tensors(op, args, kwargs)):
+        return []
+
+    def entry(value: Any, at: int) -> Any:
+        is_list = isinstance(value, list | tuple) and len(value) == len(args[0])
+        per_entry = op._overloadname == "Tensor" and len(args) == 4 and value is args[3]
+        return value[at : at + 1] if is_list or per_entry else value
+
+    return [
+        (tuple(entry(v, at) for v in args), {k: entry(v, at) for k, v in kwargs.items()})
+        for at in range(len(args[0]))
+    ]
+
+
+def check_overlap(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[DTensor]
+) -> None:
+    """Torch's own checks, which the local tensors of a tied view would slip past."""
+    name = op._schema.name
+    if name in _FILLS:
+        return
+    for target in written:
+        if repeats(global_layout(target)):
+            raise RuntimeError(
+                _REFUSAL.format("more than one element of the written-to tensor refers to")
+            )
+        if is_elementwise(op) and any(_overlap_in_part(target, t) for t in _dtensors(args, kwargs)):
+            raise RuntimeError(
+                _REFUSAL.format(
+                    "some elements of the input tensor and the written-to tensor refer to"
+                )
+            )
+
+
+@cache
+def is_elementwise(op: Op) -> bool:
+    name = op._schema.name
+    return torch.Tag.pointwise in op.tags or name.startswith(("aten::copy_", "aten::_foreach"))
+
+
+def operands_placed_like(args: tuple[Any, ...], target: DTensor) -> tuple[Any, ...]:
+    if not _has_fewer_rows_than_ranks(target._spec):
+        return args
+    with torch.no_grad():
+        return _pytree.tree_map_only(
+            DTensor, lambda t: t if t is target else placed_like(t, target), args
+        )
+
+
+def _has_fewer_rows_than_ranks(spec: Spec) -> bool:
+    ranks = spec.mesh.size()
+    return any(spec.shape[d] < ranks for p in spec.placements if (d := shard_dim(p)) is not None)
+
+
+def placed_like(operand: DTensor, target: DTensor) -> DTensor:
+    """Torch refuses to redistribute the operands of a target that has fewer rows than shards."""
+    short = _has_fewer_rows_than_ranks(target._spec)
+    if not short or operand.device_mesh != target.device_mesh or operand.ndim == 0:
+        return operand
+    if operand.shape != target.shape:
+        operand = operand.redistribute(placements=[Replicate()] * operand.device_mesh.ndim)
+        operand = operand.expand(target.shape)  # type: ignore[assignment]
+    placements = [Replicate() if p.is_partial() else p for p in target.placements]
+    return (
+        operand
+        if operand.placements == target.placements
+        else operand.redistribute(None, placements)
+    )
+
+
+def check_unchanged(op: Op, view: Spec, result: Spec) -> None:
+    if result.placements != view.placements or result.shape != view.shape:
+        raise StridedError(
+            f"{op} would turn a view of size {tuple(view.shape)} and placements "
+            f"{view.placements} into {tuple(result.shape)} and {result.placements}, which "
+            "its base cannot follow. Compute the result, then copy_() it into the view."
+        )
+
+
+def _dtensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[DTensor]:
+    values = (v if isinstance(v, list | tuple) else (v,) for v in (*args, *kwargs.values()))
+    return [value for listed in values for value in listed if isinstance(value, DTensor)]
+
+
+def _overlap_in_part(a: DTensor, b: DTensor) -> bool:
+    if a is b or not _is_alias_of(a, b) or _are_we_tracing():
+        return False
+    first, second = global_layout(a), global_layout(b)
+    if first.is_empty or second.is_empty or not (first.is_dense and second.is_dense):
+        return False  # torch does not look further either
+    (start, stop), (other_start, other_stop) = _bytes(first, a), _bytes(second, b)
+    if (start, stop) == (other_start, other_stop):
+        return first.stride != second.stride
+    return start < other_stop and other_start < stop
+
+
+def _bytes(layout: Layout, tensor: DTensor) -> tuple[int, int]:
+    return layout.offset * tensor.element_size(), (layout.last + 1) * tensor.element_size()
