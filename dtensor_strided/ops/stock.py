@@ -46,7 +46,9 @@ def ask(
         # A traced answer may hold new graph nodes, such as this rank's coordinate.
         with ExitStack() if traced else unobserved():
             answer = propagator.propagate_op_sharding_non_cached(call)
-    except (AssertionError, IndexError, NotImplementedError, RuntimeError, ValueError):
+    except (AttributeError, TypeError):  # torch has changed, which must not pass for a refusal
+        raise
+    except Exception:  # its refusals are of any other type, and the arguments are known to be valid
         return None
     results, schema = _listed(answer.output_spec), answer.redistribute_schema
     if not answer.needs_redistribute:
