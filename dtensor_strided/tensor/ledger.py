@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._torch.core import _disable_current_modes
+from .._torch.core import FakeTensor, _disable_current_modes
 from ..runtime import specs
 from ..runtime.cache import cached
 from ..runtime.local import toggle_flags
 from ..runtime.tracing import unobserved
 from ..sharding.layout import Layout
 from ..sharding.overlap import intersect
-from .roots import global_layout, is_view, root_of
+from .roots import global_layout, is_view, root_of, stored_local
 
 if TYPE_CHECKING:
     from .tie import Tie
@@ -89,10 +89,10 @@ def existing_ledger(tensor: DTensor) -> Ledger | None:
 
 
 def record_writes(tensors: Iterable[DTensor]) -> None:
-    # Compile needs to know which inputs its graph writes, since that graph bypasses DTensor.
-    find = ledger_of if torch.compiler.is_compiling() else existing_ledger
     for tensor in tensors:
-        if (ledger := find(tensor)) is not None:
+        # Compile needs to know which inputs its graph writes, since that graph bypasses DTensor.
+        is_traced = isinstance(stored_local(tensor), FakeTensor)
+        if ledger := ledger_of(tensor) if is_traced else existing_ledger(tensor):
             ledger.record(region_of(tensor) if ledger.ties and is_view(tensor) else None)
 
 

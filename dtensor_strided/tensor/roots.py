@@ -101,9 +101,16 @@ def install(patches: Patches) -> None:
             stock_init(self, *args, **kwargs)
 
     patches.set(DTensor, "__init__", init)
-    patches.set(DTensor, "storage_offset", untraced(lambda tensor: offset_of(tensor)))  # noqa: PLW0108
+    patches.set(DTensor, "storage_offset", _storage_offset)
     patches.wrap((DTensor, "__reduce_ex__"), _reduce)
     patches.wrap((DTensor, "__deepcopy__"), _deepcopy)
+
+
+@untraced
+def _storage_offset(tensor: DTensor) -> int:
+    if torch.compiler.is_dynamo_compiling():  # which steps into the methods of a subclass
+        return _reported_offset(tensor)
+    return offset_of(tensor)
 
 
 def _reduce(stock: Any, tensor: DTensor, protocol: int) -> Any:
