@@ -30,12 +30,22 @@ class Reach(NamedTuple):
     den: int
     low: int
     high: int
+    repeats: int = 1  # so many result indices in a row count as one
+
+    def of(self, indices: range) -> range:
+        """What some result indices need, even beyond the ends of the destination."""
+        first, last = indices.start // self.repeats, (indices.stop - 1) // self.repeats
+        stop = (last * self.num + self.high) // self.den + 1
+        return range((first * self.num + self.low) // self.den, stop)
 
     def span(self, start: int, stop: int, limit: int) -> range:
         """For result indices from `start` up to `stop`, in a destination dim of size `limit`."""
-        first = min(max((start * self.num + self.low) // self.den, 0), limit)
-        last = min(((stop - 1) * self.num + self.high) // self.den, limit - 1)
-        return range(first, max(last + 1, first) if start < stop else first)
+        needed = self.of(range(start, stop))
+        first = min(max(needed.start, 0), limit)
+        return range(first, max(min(needed.stop, limit), first) if start < stop else first)
+
+    def repeated(self, times: int) -> "Reach":
+        return self._replace(size=self.size * times, repeats=self.repeats * times)
 
 
 class Destination(NamedTuple):

@@ -20,7 +20,7 @@ def local_sharding(root: Sharded, target: Layout) -> Sharding | None:
         cuts = sorted(root.sharding.cuts)
         choices = islice(_choices(root, target, cuts, ()), _MOST_CANDIDATES)
         candidates = (Sharding(root.sharding.mesh, choice) for choice in choices)
-    usable = (Sharded(target, s) for s in candidates if _is_unambiguous(s, target))
+    usable = (Sharded(target, s) for s in candidates if is_unambiguous(s, target))
     return next((view.sharding for view in usable if is_in_place(view_request(root, view))), None)
 
 
@@ -36,7 +36,7 @@ def nearest_sharding(root: Sharded, target: Layout) -> Sharding:
     return Sharding(mesh, tuple(_with_sound_factor(cut, cuts, mesh, target) for cut in cuts))
 
 
-def _is_unambiguous(sharding: Sharding, target: Layout) -> bool:
+def is_unambiguous(sharding: Sharding, target: Layout) -> bool:
     """Torch's own ops disagree on what most uneven cuts with split factors mean."""
     for dim in sharding.cut_dims:
         cuts, n = sharding.cuts_of(dim), target.size[dim]
