@@ -48,6 +48,13 @@ class Patches(ExitStack):
         _update_handlers(handlers)
         self.callback(_update_handlers, stock)
 
+    def set_python_kernel(self, op: Op, key: Any, kernel: Callable[..., Any]) -> None:
+        """Replaces a kernel that torch wrote in Python, and uses only while it traces."""
+        self.callback(op._dispatch_cache.clear)
+        self.callback(op.py_kernels.__setitem__, key, op.py_kernels[key])
+        op.py_kernels[key] = kernel
+        op._dispatch_cache.clear()
+
     def override_kernel(self, op: Op, key: str, kernel: Callable[..., Any]) -> None:
         """Runs ``kernel(stock, keyset, *args)`` in place of an op's kernel for a dispatch key."""
         library = torch.library.Library(op.namespace, "IMPL")

@@ -5,7 +5,17 @@ from ..runtime import policy, transport
 from ..tensor import aliases, roots, watching
 from ..tensor.tied import takes_tied_views
 from ..tensor.write_rules import written_arguments
-from . import as_strided, as_strided_autograd, derived, fills, joins, reinterpret, scatter, views
+from . import (
+    as_strided,
+    as_strided_autograd,
+    derived,
+    fills,
+    joins,
+    reinterpret,
+    scatter,
+    views,
+    windows,
+)
 
 # These are given tied views as they are, since a view needs no values.
 _VIEW_FAMILIES = (derived, views, as_strided, reinterpret)
@@ -14,6 +24,7 @@ _OTHER_FAMILIES = (
     fills,
     joins,
     scatter,
+    windows,
 )
 
 
@@ -28,7 +39,7 @@ def handlers() -> dict[Op, Handler]:
 
 
 def install(patches: Patches) -> None:
-    for part in (transport, roots, aliases, watching, as_strided_autograd, fills):
+    for part in (transport, roots, aliases, watching, as_strided_autograd, fills, windows):
         part.install(patches)
     patches.handle(handlers())
     patches.callback(policy.forget_warnings)

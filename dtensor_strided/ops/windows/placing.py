@@ -1,0 +1,93 @@
+"""Chooses the placements of a window op's result, and finds the indices that a rank then owns."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from ..._torch.core import OpSchema, sharding_propagator
+from ...runtime import specs
+from ...runtime.specs import Placements, Spec
+from ...settings import settings
+from ...sharding.plan.halos import owned
+from .calls import Call
+from .pieces import Result
+
+
+def following(
+    operand: Spec, size: Sequence[int], dims: int, cuttable: Collection[int], linear: bool = False
+) -> Placements:
+    """The placements of `operand`, for a result of `size` with windows along its last `dims` dims.
+
+    A shard of one of those stays if the dim is `cuttable`, and has a row for each rank.
+    """
+    rows, placements = list(size), list[Placement]()
+    for placement, ranks in zip(operand.placements, specs.real_mesh(operand).shape, strict=True):
+        dim = specs.shard_dim(placement)
+        if dim is None:
+            placements.append(placement if linear and _adds_up(placement, operand) else Replicate())
+        elif dim < len(size) - dims:
+            placements.append(placement)
+        elif dim in cuttable and rows[dim] >= ranks:
+            placements.append(Shard(dim))
+            rows[dim] //= ranks
+        else:
+            placements.append(Replicate())
+    return tuple(placements)
+
+
+def stock_result(call: Call) -> Spec:
+    """The first result, as torch's rule has it. Raises NotImplementedError if there is no rule."""
+    args = tuple(list(v) if isinstance(v, tuple) else v for v in call.named.values())
+    sharding = sharding_propagator.propagate_op_sharding_non_cached(OpSchema(call.op, args, {}))
+    found = sharding.output_spec
+    spec = found[0] if isinstance(found, Sequence) else found
+    assert spec is not None
+    return spec
+
+
+def stock_placements(call: Call) -> Placements | None:
+    """What torch gives the result, at the levels that keep that and if it has a rule."""
+    if settings().domain_parallel:
+        return None
+    try:
+        spec = stock_result(call)
+    except NotImplementedError:
+        return None
+    # Kernels round integers, so the shares of those would not add up.
+    return tuple(
+        Replicate() if p.is_partial() and not _adds_up(p, spec) else p for p in spec.placements
+    )
+
+
+def suits_stock_rule(operands: Sequence[Spec]) -> bool:
+    """Whether torch's rule for pooling or interpolation does as this level promises."""
+    for spec in operands:
+        dims = {specs.shard_dim(p) for p in spec.placements}
+        if settings().domain_parallel and not dims <= {None, 0}:
+            return False
+        if 1 in dims and spec.shape[1] % spec.mesh.size():  # its kernels refuse to have no channels
+            return False
+    return True
+
+
+def whole_where_partial(placements: Placements) -> Placements:
+    return tuple(Replicate() if p.is_partial() else p for p in placements)
+
+
+def cut_dims(result: Result, dims: int) -> list[int]:
+    """Those of the last `dims` dims that are divided among ranks."""
+    return [d for d in specs.sharding_of(result.spec).cut_dims if d >= result.spec.ndim - dims]
+
+
+def owned_ranges(result: Result, dims: Collection[int]) -> Mapping[int, range]:
+    """This rank's indices along `dims`. There are none if its piece is empty."""
+    me, sharding = specs.coordinate(result.spec), specs.sharding_of(result.spec)
+    if me is None or result.is_empty:
+        return {}
+    return {dim: owned(sharding, dim, result.spec.shape[dim], me) for dim in dims}
+
+
+def _adds_up(placement: Placement, spec: Spec) -> bool:
+    dtype = specs.dtype_of(spec)
+    is_sum = type(placement) is Partial and placement.reduce_op in ("sum", "avg")
+    return is_sum and (dtype.is_floating_point or dtype.is_complex)
