@@ -9,13 +9,22 @@ import time
 from pathlib import Path
 
 import torch
-from benchmarks import backward, compiled, exchange, hugging_face, memory, planning, views
+from benchmarks import (
+    backward,
+    compiled,
+    convolution,
+    exchange,
+    hugging_face,
+    memory,
+    planning,
+    views,
+)
 from benchmarks.report import Options
 from loopback import LOOPBACK_ENV
 
 BENCHMARKS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (views, exchange, planning, backward, compiled, hugging_face, memory)
+    for module in (views, exchange, planning, backward, convolution, compiled, hugging_face, memory)
 }
 DOCS = Path(__file__).parents[1] / "docs"
 
