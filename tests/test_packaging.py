@@ -61,7 +61,24 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, sdist, git_url])
+def clone_without_links(source):
+    """Git writes a link as a file that holds its target, where it may not make links."""
+    run("git", "clone", "-c", "core.symlinks=false", git_url(source)[4:], "clone", cwd=source)
+    assert (source / "clone/dtensor_strided/sharding").is_file()
+    return source / "clone"
+
+
+def zip_archive(source):
+    git_url(source)
+    run("git", "archive", "--prefix=project/", "--output=project.zip", "HEAD", cwd=source)
+    return source / "project.zip"
+
+
+@pytest.mark.parametrize(
+    "package",
+    [wheel, sdist, zip_archive]
+    + [pytest.param(clone, marks=pytest.mark.slow) for clone in (git_url, clone_without_links)],
+)
 def test_installs_and_imports_outside_the_checkout(package, source, tmp_path):
     site = tmp_path / "site"
     pip("install", f"--target={site}", package(source), cwd=tmp_path)
