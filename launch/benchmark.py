@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import devices
 import torch
 from benchmarks import (
     backward,
@@ -38,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="what to run (default: all)")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="where `exchange` draws its plot")
+    devices.add_option(parser)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--update-docs", action="store_true", help="write docs/performance.md and docs/halo.png"
@@ -46,6 +48,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    if reason := devices.shortage(arguments.device, 2):
+        parser.error(reason)
+    if arguments.update_docs and arguments.device != "cpu":
+        parser.error("the figures in docs/performance.md are those of --device cpu")
     return arguments
 
 
@@ -71,7 +77,7 @@ def main() -> None:
     os.environ.update(LOOPBACK_ENV, TORCHINDUCTOR_COMPILE_THREADS="1")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces every start and stop.
     plot = arguments.plot or (DOCS / "halo.png" if arguments.update_docs else None)
-    options = Options(arguments.quick, plot)
+    options = Options(arguments.quick, plot, arguments.device)
     print(machine())
     for name in arguments.names or BENCHMARKS:
         began = time.perf_counter()

@@ -56,7 +56,7 @@ def say(text: str) -> None:
 
 def show(mesh: DeviceMesh, text: str, program: Program) -> bool:
     """Prints one row, and says whether every rank saw what a plain tensor gives."""
-    plain = torch.arange(48.0).view(8, 6)
+    plain = torch.arange(48.0, device=mesh.device_type).view(8, 6)
     sharded = distribute_tensor(plain.clone(), mesh, [Shard(0)])
     with CommDebugMode() as collectives:
         got = program(sharded)
@@ -65,7 +65,7 @@ def show(mesh: DeviceMesh, text: str, program: Program) -> bool:
 
     same_values = torch.equal(got.full_tensor(), want)
     same_geometry = (got.stride(), got.storage_offset()) == (want.stride(), want.storage_offset())
-    agreed = torch.tensor(int(same_values and same_geometry))
+    agreed = torch.tensor(int(same_values and same_geometry), device=mesh.device_type)
     dist.all_reduce(agreed, dist.ReduceOp.MIN)
 
     facts = tuple(got.shape), got.storage_offset(), repr(*got.placements)
@@ -74,9 +74,9 @@ def show(mesh: DeviceMesh, text: str, program: Program) -> bool:
     return bool(agreed)
 
 
-def main() -> int:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    say(f"x is arange(48).view(8, 6), with its rows sharded over {mesh.size()} ranks.\n")
+def main(device: str) -> int:
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    say(f"x is arange(48).view(8, 6), with its rows sharded over {mesh.size()} {device} ranks.\n")
     say(ROW.format("program", "size", "offset", "placement", "collectives", "plain tensor"))
     with ds.enable():
         wrong = sum(not show(mesh, text, program) for text, program in PROGRAMS.items())
@@ -85,8 +85,8 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    status = main()
-    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
-    dist.destroy_process_group()
+    from devices import launched  # launch/devices.py: --device, and the process group
+
+    with launched() as arguments:
+        status = main(arguments.device)
     sys.exit(status)

@@ -6,14 +6,16 @@ usage() {
     cat <<'END'
 usage: launch/run.sh COMMAND [ARGS]
 
-  demo                           launch/demo.py under torchrun
+  demo [--device DEVICE]         launch/demo.py under torchrun
   test [PYTEST ARGS]             the tests; -m "" adds the slow ones, --device cuda uses NCCL
   test --torchrun [PYTEST ARGS]  the distributed tests, on torchrun's ranks
   bench [NAMES] [--update-docs]  the benchmarks, or the named ones; --help lists them
   fuzz [ARGS]                    launch/fuzz.py
+  gpu [ARGS]                     every check that needs a GPU, and a report
   lint                           ruff and mypy
   python [ARGS]                  the venv's Python
 
+  DEVICE         cpu, cuda (a GPU for each rank) or cuda:0 (all ranks on that GPU)
   TORCH_VERSION  the torch release (default 2.13.0); each has its own .venv-<version>
   PYTHON         the Python that makes the venv (default python3; 3.11 or newer)
   NPROC          torchrun's ranks on this node (default 2)
@@ -62,6 +64,7 @@ torchrun() {
 run_demo() { torchrun launch/demo.py "$@"; }
 run_bench() { exec "$python" launch/benchmark.py "$@"; }
 run_fuzz() { exec "$python" launch/fuzz.py "$@"; }
+run_gpu() { exec "$python" launch/gpu_report.py "$@"; }
 run_python() { exec "$python" "$@"; }
 
 run_test() {
@@ -69,7 +72,7 @@ run_test() {
     for arg in "$@"; do
         case $arg in
             --torchrun) launched=true; continue ;;
-            cuda | --device=cuda) workers=0 ;;  # Two workers' ranks would share the same GPUs.
+            cuda | cuda:* | --device=cuda*) workers=0 ;;  # Two workers' ranks would share the same GPUs.
         esac
         args+=("$arg")
     done
@@ -87,7 +90,7 @@ run_lint() {
 }
 
 case ${1:-} in
-    demo | test | bench | fuzz | lint | python)
+    demo | test | bench | fuzz | gpu | lint | python)
         set_up >&2
         "run_$1" "${@:2}"
         ;;

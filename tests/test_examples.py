@@ -22,8 +22,6 @@ def example(world):
     """Imports an example, on a rank that is as torchrun would start it."""
 
     def load(name):
-        if world.device != "cpu":
-            pytest.skip("the examples are written for gloo")
         ds.disable()
         return importlib.import_module(f"launch.examples.{name}")
 
@@ -31,7 +29,7 @@ def example(world):
 
 
 def test_the_demo_runs_under_torchrun():
-    done = torchrun("demo.py", 2)
+    done = torchrun("demo.py", 2, "--device=cpu")
     assert done.returncode == 0, done.stdout + done.stderr
     rows = {text: row for row in done.stdout.splitlines() for text in [row.split("  ")[0]]}
     assert rows["x.as_strided((8,), (6,), 2)"].split()[-3:] == ["Shard(dim=0)", "0", "same"]
@@ -41,17 +39,15 @@ def test_the_demo_runs_under_torchrun():
 
 @on_ranks(2)
 def test_the_demo_fails_on_a_lost_write(world, monkeypatch):
-    if world.device != "cpu":
-        pytest.skip("the demo is written for gloo")
     ds.disable()
     monkeypatch.setattr(ds, "enable", nullcontext)
     monkeypatch.setattr(demo, "PROGRAMS", {"x[3:5].zero_()": demo.zero_two_rows})
-    assert demo.main() == 1
+    assert demo.main(world.device) == 1
 
 
 @on_ranks(4)
 def test_fused_qkv(world, example):
-    example("fused_qkv").main()
+    example("fused_qkv").main(world.device)
 
 
 @on_ranks(2)
@@ -59,22 +55,22 @@ def test_fused_qkv_fails_without_the_package(world, example, monkeypatch):
     monkeypatch.setattr(ds, "enable", nullcontext)
     fused_qkv = example("fused_qkv")
     with pytest.raises((AssertionError, NotImplementedError)):
-        fused_qkv.main()
+        fused_qkv.main(world.device)
 
 
 @on_ranks(2, 4)
 def test_sliding_window(world, example):
-    example("sliding_window").main()
+    example("sliding_window").main(world.device)
 
 
 @on_ranks(4, timeout=300)
 def test_transformer(world, example):
-    example("transformer").main(str(world.tmp_path), backend="aot_eager")
+    example("transformer").main(world.device, str(world.tmp_path), backend="aot_eager")
 
 
 @on_ranks(2, timeout=300)
 def test_hugging_face(world, example):
-    example("hugging_face").main()
+    example("hugging_face").main(world.device)
 
 
 @pytest.mark.slow

@@ -204,4 +204,4 @@ def test_cuda_cases_are_skipped_without_gpus():
     done = run_in_checkout([sys.executable, "-m", "pytest", "--device=cuda", case])
     assert done.returncode == 0, done.stdout
     assert "1 skipped" in done.stdout
-    assert "needs NCCL and 2 GPUs" in done.stdout
+    assert "--device cuda needs 2 GPU(s)" in done.stdout

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from devices import shortage
 from torch.distributed.device_mesh import DeviceMesh
 
 import dtensor_strided as ds
@@ -23,9 +24,10 @@ VIEWS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def run(options: Options) -> str:
-    size, worlds = (MIB, (2,)) if options.quick else (32 * MIB, (2, 4, 8))
+    size, sizes = (MIB, (2,)) if options.quick else (32 * MIB, (2, 4, 8))
+    worlds = [ranks for ranks in sizes if ranks == 2 or not shortage(options.device, ranks)]
     rows = size // ROW_BYTES
-    results = {ranks: on_ranks(ranks, measure, rows) for ranks in worlds}
+    results = {ranks: on_ranks(ranks, measure, rows, device=options.device) for ranks in worlds}
     lines = []
     for name in VIEWS:
         for ranks, result in results.items():

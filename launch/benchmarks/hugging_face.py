@@ -13,14 +13,15 @@ from .report import Options, table
 
 
 def run(options: Options) -> str:
-    return table(HEADER, on_ranks(2, measure, 1 if options.quick else 12)[0])
+    rounds = 1 if options.quick else 12
+    return table(HEADER, on_ranks(2, measure, rounds, device=options.device)[0])
 
 
 def measure(mesh: DeviceMesh, rounds: int) -> list[list[str]]:
     from examples import hugging_face as example  # Only here: transformers is slow to import.
 
     torch.manual_seed(0)
-    tokens = torch.randint(example.VOCABULARY, (example.BATCH, example.LENGTH))
+    tokens = torch.randint(example.VOCABULARY, (example.BATCH, example.LENGTH)).to(mesh.device_type)
 
     def build(shard: Callable[[DeviceMesh], torch.nn.Module]) -> Callable[[], Any]:
         model = shard(mesh)

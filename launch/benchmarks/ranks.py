@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import devices
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -15,28 +16,38 @@ from torch.multiprocessing.spawn import start_processes
 T = TypeVar("T")
 
 
-def on_ranks(size: int, function: Callable[..., T], *args: Any) -> list[T]:
-    """What `function(mesh, *args)` returns on each of `size` gloo ranks."""
-    return _start(size, size, function, args)
+def on_ranks(size: int, function: Callable[..., T], *args: Any, device: str = "cpu") -> list[T]:
+    """What `function(mesh, *args)` returns on each of `size` real ranks."""
+    if reason := devices.shortage(device, size):
+        raise SystemExit(reason)
+    return _start(size, size, device, function, args)
 
 
 def on_fake_rank(size: int, function: Callable[..., T], *args: Any) -> T:
-    """The same for the middle rank alone, on the backend that sends nothing."""
-    return _start(1, size, function, args)[0]
+    """The same for the middle rank alone, on the backend that sends nothing: the host's cost."""
+    return _start(1, size, "cpu", function, args)[0]
 
 
-def _start(processes: int, size: int, function: Callable[..., T], args: Any) -> list[T]:
+def _start(
+    processes: int, size: int, device: str, function: Callable[..., T], args: Any
+) -> list[T]:
     # Importing torch takes longer than most benchmarks, so ranks fork from a process that has.
     multiprocessing.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        job = processes < size, size, folder, function, args
+        job = processes < size, size, device, folder, function, args
         start_processes(_rank, job, processes, start_method="forkserver")
         return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(processes)]
 
 
 def _rank(
-    rank: int, fake: bool, size: int, folder: Path, function: Callable[..., Any], args: Any
+    rank: int,
+    fake: bool,
+    size: int,
+    device: str,
+    folder: Path,
+    function: Callable[..., Any],
+    args: Any,
 ) -> None:
     torch.set_num_threads(1)
     if fake:
@@ -45,8 +56,8 @@ def _rank(
         dist.init_process_group("fake", store=FakeStore(), rank=size // 2, world_size=size)
     else:
         store = dist.FileStore(str(folder / "store"), size)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    mesh = init_device_mesh("cpu", (size,))
+        devices.join(device, rank, store=store, rank=rank, world_size=size)
+    mesh = init_device_mesh(devices.type_of(device), (size,))
     (folder / str(rank)).write_bytes(pickle.dumps(function(mesh, *args)))
     if not fake:
         dist.barrier()  # A rank that left now could cut off a message to another.

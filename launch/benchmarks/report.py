@@ -10,6 +10,7 @@ MIB = 2**20
 class Options(NamedTuple):
     quick: bool
     plot: Path | None
+    device: str  # as `--device` gives it
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

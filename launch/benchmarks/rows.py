@@ -29,7 +29,8 @@ def overlap(first: range, second: range) -> range:
 def sharded_matrix(mesh: DeviceMesh, rows: int) -> DTensor:
     own = chunks(rows, mesh.size())[mesh.get_local_rank()]
     torch.manual_seed(own.start)
-    local, shape = torch.rand(len(own), COLUMNS), torch.Size((rows, COLUMNS))
+    local = torch.rand(len(own), COLUMNS, device=mesh.device_type)
+    shape = torch.Size((rows, COLUMNS))
     return DTensor.from_local(local, mesh, [Shard(0)], shape=shape, stride=(COLUMNS, 1))
 
 
@@ -45,14 +46,16 @@ def fetch_by_hand(
     kept = overlap(held[me], wanted[me])
     complete = kept == wanted[me]
     result = part(local, held[me], kept) if complete else local.new_empty(len(wanted[me]), COLUMNS)
-    pending = []
+    messages = []
     for peer in range(len(held)):
         if peer != me and (rows := overlap(held[peer], wanted[me])):
-            pending.append(dist.irecv(part(result, wanted[me], rows), peer))
+            messages.append(dist.P2POp(dist.irecv, part(result, wanted[me], rows), peer))
         if peer != me and (rows := overlap(held[me], wanted[peer])):
-            pending.append(dist.isend(part(local, held[me], rows), peer))
+            messages.append(dist.P2POp(dist.isend, part(local, held[me], rows), peer))
+    # On NCCL, two ranks that each receive before they send would deadlock outside a batch.
+    pending = dist.batch_isend_irecv(messages) if messages else []
     if kept and not complete:
         part(result, wanted[me], kept).copy_(part(local, held[me], kept))
-    for work in filter(None, pending):
+    for work in pending:
         work.wait()
     return result

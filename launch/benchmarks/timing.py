@@ -37,6 +37,14 @@ def best_times(
     return best
 
 
+def _seconds(call: Callable[[], Any], calls: int) -> float:
+    """A call on a GPU returns before its work is done, so the wait for that is counted too."""
+    if not torch.cuda.is_initialized():
+        return timeit.timeit(call, number=calls)
+    torch.cuda.synchronize()
+    return timeit.timeit(call, number=calls) + timeit.timeit(torch.cuda.synchronize, number=1)
+
+
 def _best_sample(call: Callable[[], Any], samples: int, calls: int) -> float:
     """A sample lasts until the last rank ends, so every rank returns the same."""
     together = dist.get_backend() != "fake"
@@ -44,7 +52,7 @@ def _best_sample(call: Callable[[], Any], samples: int, calls: int) -> float:
     for _ in range(samples):
         if together:
             dist.barrier()
-        times.append(timeit.timeit(call, number=calls))
+        times.append(_seconds(call, calls))
     slowest = torch.tensor(times, dtype=torch.float64)
     if together:
         dist.all_reduce(slowest, dist.ReduceOp.MAX)

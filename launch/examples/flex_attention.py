@@ -6,8 +6,10 @@ Torch has no flex backward on CPU. So this runs flex attention forward only, and
 scaled dot-product attention with the same bias and mask.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -64,18 +66,18 @@ def train_then_infer(x: Tensor, bias: Tensor, weights: list[Tensor]) -> Tensor:
         with sdpa_kernel(SDPBackend.MATH):  # the one CPU backend that DTensor can shard
             checkpointed(dense, x, weights).square().sum().backward()
         optimizer.step()
-    mask = create_block_mask(causal, None, None, LENGTH, LENGTH, device="cpu")
+    mask = create_block_mask(causal, None, None, LENGTH, LENGTH, device=x.device)
     flex: Attention = partial(flex_attention, score_mod=alibi, block_mask=mask)
     return checkpointed(flex, x, [weight.detach() for weight in weights])
 
 
-def main() -> None:
+def main(device: str) -> None:
     torch.manual_seed(0)
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
     heads = 2 * mesh.size()
     width = heads * HEAD_WIDTH
-    x, bias = torch.randn(BATCH, LENGTH, width), dense_bias(heads)
-    weights = [torch.randn(width, width) / width**0.5 for _ in "qkv"]
+    x, bias = torch.randn(BATCH, LENGTH, width).to(device), dense_bias(heads).to(device)
+    weights = [torch.randn(width, width).to(device) / width**0.5 for _ in "qkv"]
     expected = train_then_infer(x, bias, weights)
 
     with ds.enable(communication="raise"):
@@ -99,7 +101,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    main()
-    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
-    dist.destroy_process_group()
+    sys.path.append(str(Path(__file__).parents[1]))
+    from devices import launched  # launch/devices.py: --device, and the process group
+
+    with launched() as arguments:
+        main(arguments.device)

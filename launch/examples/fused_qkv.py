@@ -6,6 +6,9 @@ The blocks are slices of the sharded dim, and their edges fall inside shards. Wi
 each slice is a copy, so the weight silently keeps whatever `to_empty` left in it.
 """
 
+import sys
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -23,9 +26,9 @@ def fused_projection() -> nn.Linear:
 
 
 @torch.no_grad()
-def initialise(qkv: nn.Linear) -> nn.Linear:
+def initialise(qkv: nn.Linear, device: str) -> nn.Linear:
     """Written for one device, and used unchanged on many."""
-    qkv.to_empty(device="cpu")
+    qkv.to_empty(device=device)
     torch.manual_seed(0)  # The blocks are replicated views, so all ranks must draw alike.
     query, key, value = qkv.weight.split([WIDTH, KV_WIDTH, KV_WIDTH])
     nn.init.normal_(query, std=0.02)
@@ -38,25 +41,25 @@ def initialise(qkv: nn.Linear) -> nn.Linear:
     return qkv
 
 
-def with_fsdp() -> nn.Linear:
+def with_fsdp(device: str) -> nn.Linear:
     qkv = fused_projection()
-    fully_shard(qkv, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    fully_shard(qkv, mesh=init_device_mesh(device, (dist.get_world_size(),)))
     return qkv
 
 
-def with_fsdp_and_tensor_parallelism() -> nn.Linear:
-    mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
+def with_fsdp_and_tensor_parallelism(device: str) -> nn.Linear:
+    mesh = init_device_mesh(device, (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
     qkv = fused_projection()
     parallelize_module(qkv, mesh["tp"], ColwiseParallel())
     fully_shard(qkv, mesh=mesh["dp"])
     return qkv
 
 
-def main() -> None:
-    expected = initialise(fused_projection()).state_dict()
+def main(device: str) -> None:
+    expected = initialise(fused_projection(), device).state_dict()
     with ds.enable():
         for shard in (with_fsdp, with_fsdp_and_tensor_parallelism):
-            state = initialise(shard()).state_dict()
+            state = initialise(shard(device), device).state_dict()
             gathered = {name: tensor.full_tensor() for name, tensor in state.items()}
             torch.testing.assert_close(gathered, expected, rtol=0, atol=0)
             if dist.get_rank() == 0:
@@ -64,7 +67,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    main()
-    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
-    dist.destroy_process_group()
+    sys.path.append(str(Path(__file__).parents[1]))
+    from devices import launched  # launch/devices.py: --device, and the process group
+
+    with launched() as arguments:
+        main(arguments.device)

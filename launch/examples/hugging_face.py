@@ -6,6 +6,9 @@ A program that works on stock torch must not notice the package: not one bit of 
 may change. The model is built from a small config, so nothing is downloaded.
 """
 
+import sys
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,7 +24,7 @@ VOCABULARY = 128
 STEPS, BATCH, LENGTH = 3, 2, 32
 
 
-def small_llama() -> LlamaForCausalLM:
+def small_llama(device: str) -> LlamaForCausalLM:
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=VOCABULARY,
@@ -32,18 +35,20 @@ def small_llama() -> LlamaForCausalLM:
         num_key_value_heads=4,
         use_cache=False,
     )
-    return LlamaForCausalLM(config)
+    model = LlamaForCausalLM(config)
+    nn.Module.to(model, device)
+    return model
 
 
 def with_fsdp(mesh: DeviceMesh) -> nn.Module:
-    model = small_llama()
+    model = small_llama(mesh.device_type)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     return model
 
 
 def with_tensor_parallelism(mesh: DeviceMesh) -> nn.Module:
-    model = small_llama()
+    model = small_llama(mesh.device_type)
     by_column = "self_attn.q_proj self_attn.k_proj self_attn.v_proj mlp.gate_proj mlp.up_proj"
     plan = {
         **{name: ColwiseParallel() for name in by_column.split()},
@@ -73,11 +78,11 @@ def train(model: nn.Module, batches: torch.Tensor) -> tuple[torch.Tensor, dict[s
     }
 
 
-def main() -> None:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+def main(device: str) -> None:
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
     seeded = torch.Generator().manual_seed(0)  # Every rank trains on the same batches.
-    batches = torch.randint(VOCABULARY, (STEPS, BATCH, LENGTH), generator=seeded)
-    on_one_device, _ = train(small_llama(), batches)
+    batches = torch.randint(VOCABULARY, (STEPS, BATCH, LENGTH), generator=seeded).to(device)
+    on_one_device, _ = train(small_llama(device), batches)
 
     for shard in (with_fsdp, with_tensor_parallelism):
         ds.disable()
@@ -93,7 +98,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    main()
-    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
-    dist.destroy_process_group()
+    sys.path.append(str(Path(__file__).parents[1]))
+    from devices import launched  # launch/devices.py: --device, and the process group
+
+    with launched() as arguments:
+        main(arguments.device)

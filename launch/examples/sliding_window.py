@@ -6,7 +6,9 @@ The model is written for one device. `unfold` fetches the few keys and values th
 need from its neighbour, and under `keep_sharded=True` the shifted loss gathers nothing either.
 """
 
+import sys
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -42,9 +44,9 @@ def next_token_loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits[:-1].mT, tokens[WINDOW:])
 
 
-def new_model() -> nn.Module:
+def new_model(device: str) -> nn.Module:
     torch.manual_seed(0)
-    return WindowedModel().double()
+    return WindowedModel().to(device, torch.float64)
 
 
 def train(model: nn.Module, tokens: torch.Tensor) -> list[torch.Tensor]:
@@ -63,14 +65,14 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def main() -> None:
-    reference = new_model()
-    tokens = torch.randint(VOCABULARY, (LENGTH, BATCH))
+def main(device: str) -> None:
+    reference = new_model(device)
+    tokens = torch.randint(VOCABULARY, (LENGTH, BATCH)).to(device)
     expected = train(reference, tokens)
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
     with ds.enable(keep_sharded=True):
-        model = distribute_module(new_model(), mesh)
+        model = distribute_module(new_model(device), mesh)
         sharded = distribute_tensor(tokens, mesh, [Shard(0)])
         losses = [whole(loss) for loss in train(model, sharded)]
         weights = {name: whole(tensor) for name, tensor in model.state_dict().items()}
@@ -91,7 +93,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    main()
-    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
-    dist.destroy_process_group()
+    sys.path.append(str(Path(__file__).parents[1]))
+    from devices import launched  # launch/devices.py: --device, and the process group
+
+    with launched() as arguments:
+        main(arguments.device)

@@ -7,7 +7,9 @@ that parts them crosses ranks. Under `keep_sharded=True` each part stays sharded
 """
 
 import argparse
+import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,7 +78,7 @@ def parallelise(model: Transformer, mesh: DeviceMesh, backend: str) -> Transform
         "blocks.*.down": RowwiseParallel(input_layouts=Shard(-1)),
         "head": ColwiseParallel(output_layouts=Replicate()),
     }
-    parallelize_module(model, mesh["tp"], plan)
+    parallelize_module(model.to(mesh.device_type), mesh["tp"], plan)
     for block in model.blocks:
         block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
         fully_shard(block, mesh=mesh["dp"])
@@ -114,12 +116,12 @@ class Trainer:
         )
 
 
-def main(folder: str, backend: str) -> None:
-    reference = Trainer(Transformer(seed=0))
-    batches = torch.randint(VOCABULARY, (STEPS, BATCH, LENGTH + 1))
+def main(device: str, folder: str, backend: str) -> None:
+    reference = Trainer(Transformer(seed=0).to(device))
+    batches = torch.randint(VOCABULARY, (STEPS, BATCH, LENGTH + 1)).to(device)
     expected = torch.stack([reference.step(tokens) for tokens in batches])
 
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
     my_batches = batches.chunk(2, dim=1)[mesh.get_local_rank("dp")]
     with ds.enable(keep_sharded=True):
         trainer = Trainer(parallelise(Transformer(seed=0), mesh, backend))
@@ -140,13 +142,12 @@ def main(folder: str, backend: str) -> None:
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[1]))
+    from devices import launched  # launch/devices.py: --device, and the process group
+
     parser = argparse.ArgumentParser()
     parser.add_argument("--backend", default="inductor", help="torch.compile's backend")
-    arguments = parser.parse_args()
-    dist.init_process_group("gloo")
-    with tempfile.TemporaryDirectory() as own_folder:
+    with launched(parser) as arguments, tempfile.TemporaryDirectory() as own_folder:
         folders = [own_folder]
         dist.broadcast_object_list(folders)  # All ranks use rank 0's.
-        main(folders[0], arguments.backend)
-    dist.barrier()  # Gloo aborts a process that exits while it is still freeing a message.
-    dist.destroy_process_group()
+        main(arguments.device, folders[0], arguments.backend)

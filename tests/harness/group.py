@@ -6,7 +6,8 @@ A process joins one group for life. DTensor's caches compare meshes by value, so
 
 import pytest
 import torch
-import torch.distributed as dist
+
+from launch import devices
 
 # Set only in a process that is a rank, to a plugin with a `shared_folder` method.
 THIS_RANK = pytest.StashKey()
@@ -14,10 +15,4 @@ THIS_RANK = pytest.StashKey()
 
 def join(device, local_rank, **rendezvous):
     torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.set_device(local_rank)
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", **rendezvous)
-
-
-def has_devices(device, count):
-    return device == "cpu" or (dist.is_nccl_available() and torch.cuda.device_count() >= count)
+    devices.join(device, local_rank, **rendezvous)

@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from launch import devices
+
 from . import group
 from .cases import timeout_of, world_size_of
 
@@ -31,7 +33,7 @@ class Launched:
         self._keys = (f"harness/{n}" for n in itertools.count())
         self._folders = []
         config.stash[group.THIS_RANK] = self
-        if group.has_devices(config.option.device, int(os.environ["LOCAL_WORLD_SIZE"])):
+        if not devices.shortage(config.option.device, int(os.environ["LOCAL_WORLD_SIZE"])):
             group.join(
                 config.option.device,
                 int(os.environ["LOCAL_RANK"]),

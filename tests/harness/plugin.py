@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import dtensor_strided
+from launch import devices
 
 from . import group
 from .launched import Launched
@@ -18,7 +19,7 @@ pytest.register_assert_rewrite("tests.harness.mishaps")
 
 def pytest_addoption(parser):
     add = parser.getgroup("ranks").addoption
-    add("--device", choices=["cpu", "cuda"], default="cpu", help="cpu for gloo, cuda for NCCL")
+    add("--device", type=devices.parse, default="cpu", help=devices.HELP)
     add("--rank-timeout", type=float, default=60, help="seconds for a test that sets no timeout")
     add("--shared-tmp", help="under torchrun on several nodes, a folder that they all mount")
 
@@ -42,8 +43,8 @@ def world(request, tmp_path_factory):
         pytest.fail("a test that takes `world` needs @on_ranks(...)", pytrace=False)
     device = request.config.option.device
     on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", request.param))
-    if not group.has_devices(device, on_this_node):
-        pytest.skip(f"needs NCCL and {on_this_node} GPUs")
+    if reason := devices.shortage(device, on_this_node):
+        pytest.skip(reason)
     this_rank = request.config.stash.get(group.THIS_RANK, None)
     if this_rank is None:
         yield None  # The body runs on a pool, not here.
@@ -51,7 +52,7 @@ def world(request, tmp_path_factory):
     torch.manual_seed(0)
     try:
         with dtensor_strided.enable():
-            yield World(device, this_rank.shared_folder())
+            yield World(devices.type_of(device), this_rank.shared_folder())
     finally:
         dtensor_strided.disable()
         torch.compiler.reset()
