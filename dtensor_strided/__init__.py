@@ -1,7 +1,7 @@
 """Views of a DTensor that behave as they would on one device. Importing this changes nothing."""
 
 from .errors import StridedError
-from .explain import Explanation, explain
+from .explain import Explanation, explain, traffic
 from .extras.subclass_registry import register_subclass
 from .ops.via_views import as_strided_via_views
 from .sharding.solver.chain import ALL
@@ -17,4 +17,5 @@ __all__ = [
     "explain",
     "is_enabled",
     "register_subclass",
+    "traffic",
 ]

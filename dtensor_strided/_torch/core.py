@@ -49,6 +49,7 @@ from torch.optim.optimizer import _foreach_supported_types
 from torch.utils import _pytree
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import (
+    TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode_stack,
     _pop_mode,

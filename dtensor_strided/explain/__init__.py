@@ -1,21 +1,25 @@
-"""`explain`: the plan for a view, without running it."""
+"""Shows what moves: `explain` for one view, without running it, and `traffic` for a program."""
 
 from collections.abc import Sequence
 
 import torch
 
+from .recording import traffic
 from .report import Explanation
 
-__all__ = ["Explanation", "explain"]
+__all__ = ["Explanation", "explain", "traffic"]
 
 
 def explain(
     dtensor: torch.Tensor,
-    size: Sequence[int],
-    stride: Sequence[int],
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
     storage_offset: int | None = None,
 ) -> Explanation:
     """How ``dtensor.as_strided(size, stride, storage_offset)`` would be served.
+
+    Given only a DTensor, it describes that as a view of its base: how it is served, what a refresh
+    moves, and whether it is out of date.
 
     It sends nothing and reads no values, so one rank alone may call it. A request that
     `as_strided` would refuse raises the same error.

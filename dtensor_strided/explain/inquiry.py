@@ -31,12 +31,17 @@ from ..tensor.exchange_tie import ExchangeTie
 from ..tensor.ledger import Region
 from ..tensor.roots import Root, global_layout, is_view, root_of, stored_local
 from ..tensor.tie import Tie, stale_links
+from ..tensor.tied import is_out_of_date
+from ..tensor.tied_ops import tie_of
 from ..tensor.wrapper import wrap
 from .report import Crossing, Explanation, Placed
 
 
 def inquire(
-    source: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
+    source: torch.Tensor,
+    size: Sequence[int] | None,
+    stride: Sequence[int] | None,
+    offset: int | None,
 ) -> Explanation:
     if not isinstance(source, DTensor):
         raise TypeError(f"explain takes a DTensor, not {type(source).__name__}")
@@ -44,6 +49,10 @@ def inquire(
     with DisableTorchFunction(), _disable_current_modes():
         if not is_view(source) and state.current is None:
             source = wrap(stored_local(source), source._spec)  # at offset 0, as enable() puts it
+        if size is None and stride is None and offset is None:
+            return _of_existing(source)
+        if size is None or stride is None:
+            raise TypeError("explain takes both size and stride, or only a view")
         offset = global_layout(source).offset if offset is None else offset
         return _explanation(source, checked_request(size, stride, offset, source.element_size()))
 
@@ -84,15 +93,60 @@ def _explanation(source: DTensor, target: Layout) -> Explanation:
         ranks=_ranks_by_shard(mesh),
         received_bytes=tuple(sum(counts) * itemsize for counts in received),
         gather_bytes=tuple(count * itemsize for count in _missing(request.sources[0])),
-        forced_by=tuple(
-            Crossing(cut.dim, cut.mesh_dim)
-            for cut in sorted(request.sources[0].sharding.cuts)
-            if cut.mesh_dim in mesh_dims
-        ),
+        forced_by=_crossings(plan),
         remedy=_remedy(request, mesh_dims, base) if mesh_dims else None,
         out_of_date=any(tie.crosses_ranks for tie in stale),
         _request=request,
     )
+
+
+def _of_existing(view: DTensor) -> Explanation:
+    own, tie = Placed(global_layout(view), view.placements), tie_of(view)
+    links = [link for link in (tie.lineage() if tie else ()) if link.crosses_ranks]
+    base = links[-1].base if links else root_of(view)
+    source, sharded = (
+        Placed(base.layout, base.spec.placements),
+        specs.sharded(base.spec, base.offset),
+    )
+    mesh, itemsize = specs.real_mesh(view._spec), specs.dtype_of(base.spec).itemsize
+    received = [[0] * mesh.size(), *(_bytes_to_fill(link, mesh) for link in links)]
+    plan = links[-1].plan if links and isinstance(links[-1], ExchangeTie) else None
+    # The addresses of a view to a dtype of another size are not those of its base.
+    chain = None
+    if view.element_size() == itemsize and root_of(view).spec is base.spec:
+        chain = _chain(base.layout, base.layout, own.layout)
+    drawn = None
+    if chain is not None and base.layout.is_dense:
+        drawn = view_request(sharded, specs.sharded(view._spec, own.layout.offset))
+    return Explanation(
+        kind="exchange" if links else "alias" if own == source else "local view",
+        chain=chain,
+        source=source,
+        base=source,
+        result=own,
+        mesh_shape=tuple(mesh.shape),
+        ranks=_ranks_by_shard(mesh),
+        received_bytes=tuple(map(sum, zip(*received, strict=True))),
+        gather_bytes=tuple(count * itemsize for count in _missing(sharded)),
+        forced_by=_crossings(plan) if plan else (),
+        remedy=_remedy(plan.request, plan.fetch_dims, base) if plan else None,
+        out_of_date=is_out_of_date(view),
+        _request=drawn,
+    )
+
+
+def _bytes_to_fill(tie: Tie, mesh: DeviceMesh) -> list[int]:
+    if isinstance(tie, ExchangeTie):
+        counts = _received(tie.plan, mesh)
+    else:  # a reduction, which counts as the size of its result
+        base = specs.sharded(tie.base.spec)
+        counts = [base.layout.numel - missing for missing in _missing(base)]
+    return [count * tie.base.local.element_size() for count in counts]
+
+
+def _crossings(plan: Plan) -> tuple[Crossing, ...]:
+    cuts = sorted(plan.request.sources[0].sharding.cuts)
+    return tuple(Crossing(c.dim, c.mesh_dim) for c in cuts if c.mesh_dim in plan.fetch_dims)
 
 
 def _ranks_by_shard(mesh: DeviceMesh) -> tuple[int, ...]:

@@ -32,7 +32,7 @@ class Crossing(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The plan for one `as_strided`. docs/explain.md describes the fields."""
+    """The plan for one view. docs/explain.md describes the fields."""
 
     kind: Literal["alias", "local view", "exchange"]
     chain: str | None
@@ -46,10 +46,12 @@ class Explanation:
     forced_by: tuple[Crossing, ...]
     remedy: "Placements | None"
     out_of_date: bool
-    _request: Request = field(compare=False)
+    _request: Request | None = field(compare=False)
 
     def grids(self) -> str | None:
         """The base and the result drawn element by element, or None unless both are small."""
+        if self._request is None:
+            return None
         return draw(self._request, self.ranks, "source" if self.base == self.source else "base")
 
     def __repr__(self) -> str:
@@ -80,7 +82,7 @@ class Explanation:
         if self.remedy is not None:
             yield "remedy", f"{name}.redistribute(placements={_listed(self.remedy)})"
         if self.out_of_date:
-            yield "note", "x is out of date, and reading the result will first refresh it"
+            yield "note", "its elements are out of date, and reading it will first refresh them"
 
     def _traffic(self) -> list[str]:
         """A row for the ranks that receive the same, the busiest first."""

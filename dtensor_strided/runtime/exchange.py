@@ -5,6 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from .._torch.core import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _len_torch_dispatch_stack,
+)
 from ..errors import StridedError
 from ..sharding.plan import planner
 from ..sharding.plan.footprint import Footprint
@@ -35,6 +40,7 @@ class Transfer:
     """A program, and the groups that carry it. Neither exists on a rank outside the mesh."""
 
     plans: tuple[Plan, ...]
+    way: Way
     mesh_dims: MeshDims
     program: Program | None
     route: Route | None  # None too if nothing is sent
@@ -49,16 +55,23 @@ class Transfer:
         """For a transfer that every rank is known to make. Returns its number on its route."""
         meeting = self._meeting(like)
         number = meeting.begin_exchange() if meeting else 0
-        permit(self.plans, self.mesh_dims, spec)
+        self._ask_leave(spec, like)
         return number
 
     def confirm(
         self, spec: Spec, like: torch.Tensor, subject: object, action: str, remedy: str
     ) -> None:
         """For a transfer that a rank might be making alone. `subject` must be equal on all."""
-        permit(self.plans, self.mesh_dims, spec)
+        self._ask_leave(spec, like)
         if meeting := self._meeting(like):
             meeting.confirm((self.tag, subject), action, remedy)
+
+    def _ask_leave(self, spec: Spec, like: torch.Tensor) -> None:
+        permit(self.plans, self.mesh_dims, spec)
+        if _len_torch_dispatch_stack() and self.mesh_dims and has_values(like):
+            for mode in _get_current_dispatch_mode_stack():
+                if isinstance(mode, TransferObserver):
+                    mode.before_transfer(self, spec)
 
     def _meeting(self, like: torch.Tensor) -> Meeting | None:
         """None if nothing is really sent."""
@@ -74,6 +87,13 @@ class Transfer:
             for slot in written:
                 if arrays[slot] is not None:
                     arrays[slot].write_back()
+
+
+class TransferObserver(TorchDispatchMode):
+    """A mode that is told of each transfer on every rank, even on one that will send nothing."""
+
+    def before_transfer(self, transfer: Transfer, spec: Spec) -> None:
+        """Nothing has been sent or written yet, so it may raise, if it does so on every rank."""
 
 
 def plan_for(spec: Spec, request: Request) -> Plan:
@@ -141,7 +161,7 @@ def _prepare(spec: Spec, plans: tuple[Plan, ...], way: Way, device: torch.device
     route = route_for(mesh, mesh_dims, device) if mesh_dims and me is not None else None
     hops, can_swap = (route.hops, route.can_swap) if route else ((), True)
     program = None if me is None else _schedule(plans, way, hops, me, IndexLists, can_swap)
-    return Transfer(plans, mesh_dims, program, route, tag, flattened_meshes(mesh))
+    return Transfer(plans, way, mesh_dims, program, route, tag, flattened_meshes(mesh))
 
 
 @cached

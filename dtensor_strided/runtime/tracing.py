@@ -58,15 +58,15 @@ def _without_checkpointing() -> Iterator[None]:
     counts = [type(mode).__module__ == "torch.utils.checkpoint" for mode in stack]
     modes = stack[counts.index(True) :] if any(counts) else []
     kept = [mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]
-    _replace_top(modes, kept)
+    replace_top_modes(modes, kept)
     try:
         with below_autograd():
             yield
     finally:
-        _replace_top(kept, modes)
+        replace_top_modes(kept, modes)
 
 
-def _replace_top(old: list[Any], new: list[Any]) -> None:
+def replace_top_modes(old: list[Any], new: list[Any]) -> None:
     for _ in old:
         _pop_mode()
     for mode in new:

@@ -1,0 +1,121 @@
+"""Reads from the call stack who caused a collective: which line, through which part of torch."""
+
+import inspect
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..._torch.core import _current_autograd_node, redistribute_local_tensor
+from ...runtime.call_site import PACKAGE_FOLDER, TORCH_FOLDER
+from ...runtime.exchange import Transfer
+from ...runtime.specs import Spec
+from ...tensor.tie import refresh
+from ...tensor.tied import TiedDTensor
+from .table import COMPILED
+
+_OWN = os.path.dirname(__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_DTENSOR = os.path.join(TORCH_FOLDER, "distributed", "tensor", "")
+_GRAPH_RUNNER = os.path.join(TORCH_FOLDER, "_functorch", "_aot_autograd", "")
+_FORMATTED_FRAME = re.compile(r'\s*File "(.*)", line (\d+), in (.*)')
+# These communicate without dispatching an op on a DTensor.
+_ENTRY_POINTS = {"distribute_tensor", "from_local", "full_tensor", "redistribute", "to_local"}
+# Looking for these in the stack costs them nothing while no one is recording.
+_WATCHED = tuple(
+    function.__code__
+    for function in (
+        redistribute_local_tensor,
+        Transfer.run,
+        refresh,
+        TiedDTensor.__torch_function__,
+    )
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int
+    backward: bool
+    entry: str | None  # the DTensor function that the line called, or COMPILED
+    in_dtensor: bool  # False for a collective that the user, or FSDP, calls on plain tensors
+    redistribution: tuple[Spec, Spec] | None  # torch's, if one is under way: from, to
+    transfer: Transfer | None  # the package's, if one is under way
+    is_refresh: bool
+
+
+def origin() -> Origin:
+    frames, running = [], {}
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        frames.append(Frame(frame.f_code.co_filename, line, frame.f_code.co_name))
+        if frame.f_code in _WATCHED:
+            running[frame.f_code] = frame.f_locals
+    redistributing, transferring, refreshing, tied_call = map(running.get, _WATCHED)
+    node = _current_autograd_node()
+    place, called = _nearest_user_frame(_with_forward_pass(frames, node))
+
+    entry = _entry_point(called) or (tied_call["func"].__name__ if tied_call else None)
+    files = (frame.file for frame in called if not frame.file.startswith(_OWN))
+    specs = None
+    if redistributing:
+        specs = redistributing["current_spec"], redistributing["target_spec"]
+    return Origin(
+        place.file,
+        place.line,
+        backward=node is not None,
+        entry=entry,
+        in_dtensor=bool(entry) or any(f.startswith((_DTENSOR, PACKAGE_FOLDER)) for f in files),
+        redistribution=specs,
+        transfer=transferring["self"] if transferring else None,
+        is_refresh=refreshing is not None,
+    )
+
+
+def _entry_point(called: list[Frame]) -> str | None:
+    if any(frame.file.startswith(_GRAPH_RUNNER) for frame in called):
+        return COMPILED
+    ours = (f.function for f in reversed(called) if f.file.startswith((_DTENSOR, PACKAGE_FOLDER)))
+    return next((name for name in ours if name in _ENTRY_POINTS), None)
+
+
+def _with_forward_pass(frames: list[Frame], node: Any) -> Iterator[Frame]:
+    """The stack, innermost first, as if the forward pass had called its own backward."""
+    while node is not None and "traceback_" in node.metadata:
+        for frame in frames:
+            if frame.function == "_engine_run_backward":
+                break
+            yield frame
+        matches = map(_FORMATTED_FRAME.match, reversed(node.metadata["traceback_"]))
+        frames = [Frame(match[1], int(match[2]), match[3]) for match in matches if match]
+        node = node.metadata.get("parent_")  # set if an earlier backward pass made this node
+    yield from frames
+
+
+def _nearest_user_frame(frames: Iterable[Frame]) -> tuple[Frame, list[Frame]]:
+    """That frame, and those that it called."""
+    called: list[Frame] = []
+    for frame in frames:
+        if _is_users(frame):
+            return frame, called
+        called.append(frame)
+    return Frame("<unknown>", 0, ""), called
+
+
+def _is_users(frame: Frame) -> bool:
+    file = frame.file
+    if file.startswith((TORCH_FOLDER, PACKAGE_FOLDER, "<eval_with_key>", "<frozen ")):
+        return False
+    if frame.function in ("__torch_dispatch__", "__torch_function__"):
+        return False  # another mode or subclass, which only passes the op on
+    if file.startswith(_STANDARD_LIBRARY):
+        return "-packages" in file
+    # Inductor writes each graph to a file of its cache, as a function of this name.
+    return not (frame.function == "call" and re.search(r"\bc[a-z2-7]{51}\.py$", file))
