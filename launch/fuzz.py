@@ -14,12 +14,11 @@ import sys
 import tempfile
 import time
 import traceback
-from datetime import timedelta
 from itertools import count
 
 import torch
 import torch.distributed as dist
-from fuzzing import programs, runner
+from fuzzing import alone, programs, runner
 
 import dtensor_strided as ds
 
@@ -40,12 +39,12 @@ def reproduction(program: programs.Program) -> str:
 
 def fuzz(options: argparse.Namespace) -> bool:
     start = shown = time.monotonic()
+    shares = programs.Shares(*(getattr(options, name) for name in programs.Shares._fields))
+    loner = alone.Loner(options.patience)
     for done in count(1):
-        program = programs.random_program(
-            options.seed * 10**9 + done, runner.meshes(), options.compiled, options.gradients
-        )
+        program = programs.random_program(options.seed * 10**9 + done, runner.meshes(), shares)
         try:
-            runner.run(program)
+            runner.run(program, loner)
         except Exception:
             print(f"\n{traceback.format_exc()}\n{reproduction(program)}", flush=True)
             return False
@@ -68,7 +67,7 @@ def _rank(rank: int, options: argparse.Namespace, folder: str) -> None:
         init_method=f"file://{folder}/store",
         rank=rank,
         world_size=options.ranks,
-        timeout=timedelta(seconds=60),  # turns a hang into a failure
+        timeout=alone.TIMEOUT,
     )
     ds.enable()  # once, so that each program's own settings are quick to switch to
     logging.disable(logging.WARNING)  # torch's advice on speed would bury the progress line
@@ -85,8 +84,9 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=60, help="the time budget")
     parser.add_argument("--programs", type=int, help="stop after this many")
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--compiled", type=float, default=0.002, help="the share to compile")
-    parser.add_argument("--gradients", type=float, default=0.2, help="the share to differentiate")
+    for name, share in programs.Shares._field_defaults.items():
+        parser.add_argument(f"--{name}", type=float, default=share, help="a share of the programs")
+    parser.add_argument("--patience", type=float, default=0.2, help="of a rank that is alone, in s")
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as folder:

@@ -48,6 +48,20 @@ def intersect(a: Layout, b: Layout) -> bool:
     return _any_or_undecided(_sums(dims, b.last - a.offset))
 
 
+def continued(run: Layout, step: Layout) -> Layout | None:
+    """Both layouts as one, if `step` is `run` moved forward, or the next of its outermost dim.
+
+    >>> continued(Layout((3, 8), (1, 5)), Layout((8,), (5,), 3))
+    Layout(size=(4, 8), stride=(1, 5), offset=0)
+    """
+    gap = step.offset - run.offset
+    if run.dims == step.dims and gap > 0:
+        return Layout.of_dims([(2, gap), *step.dims], run.offset)
+    if run.ndim and run.dims[1:] == step.dims and gap == run.size[0] * run.stride[0]:
+        return run._replace(size=(run.size[0] + 1, *step.size))
+    return None
+
+
 def repeats(layout: Layout) -> bool:
     """Whether a dim is expanded: the one kind of overlap that torch itself detects."""
     return not layout.is_empty and any(n > 1 and s == 0 for n, s in layout.dims)

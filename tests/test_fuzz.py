@@ -16,11 +16,10 @@ from fuzzing import programs, runner
 def test_random_programs(world):
     if world.device != "cpu":
         pytest.skip("the fuzzer runs on gloo")
+    shares = programs.Shares(compiled=0.01, gradients=0.3, alone=0.05, ops=0.2)
     for number in range(100 * world.size, 100 * world.size + 100):
         seed = number * programs.PER_TENSOR
-        program = programs.random_program(
-            seed, runner.meshes(), compiled_share=0.01, grad_share=0.3
-        )
+        program = programs.random_program(seed, runner.meshes(), shares)
         try:
             runner.run(program)
         except Exception as error:

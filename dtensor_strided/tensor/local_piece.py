@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of, _pytree
-from ..errors import StridedError
+from ..runtime.local import each_once
 from .ledger import new_counter, region_of, sharing_version
 from .roots import stored_local
 from .tie import stale_links
-from .write_through import WriteThrough
+from .write_through import pass_on
 
 
 class LocalPiece(torch.Tensor):
@@ -27,10 +27,16 @@ class LocalPiece(torch.Tensor):
                 return func(*args, **(kwargs or {}))
             pieces = [x for x in _pytree.tree_leaves((args, kwargs)) if type(x) is LocalPiece]
             versions = [piece._version for piece in pieces]
+            # A write that is about to be refused must not stay in the base's own memory.
+            at_risk = [p for p in pieces if _is_stale_alias(p)]
+            backups = [each_once(p.detach()).clone() for p in at_risk]
             result = func(*args, **(kwargs or {}))
             pairs = zip(pieces, versions, strict=True)
-            for view in {id(p._view): p._view for p, old in pairs if p._version != old}.values():
-                _pass_on(view)
+            if written := {id(p._view): p._view for p, old in pairs if p._version != old}:
+                for piece, backup in zip(at_risk, backups, strict=True):
+                    each_once(piece.data).copy_(backup)
+                for view in written.values():
+                    pass_on(view)
             for leaf in _pytree.tree_leaves(result):
                 _adopt(leaf, pieces)
             return result
@@ -59,25 +65,10 @@ def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
     return piece
 
 
-def _pass_on(view: Any) -> None:
-    tie = view._tie
-    try:
-        if stale_links(tie, region_of(view)):
-            raise StridedError(
-                "this tensor is the to_local() of a view whose base has been written since, so a "
-                "write to it cannot be passed on. Call to_local() again, on a new view."
-            )
-        write = WriteThrough(view)
-        if any(stale_links(*need) for need in write.needs):
-            raise StridedError(
-                "a write to this to_local() cannot be passed on: take the view again"
-            )
-        write.confirm()
-    except BaseException:
-        tie.note_write(None)  # the buffer has a write that the base has not
-        raise
-    # Ranks that have a true view in this tie's place do not know where the write fell.
-    write.commit(everywhere=not tie.needs_other_ranks)
+def _is_stale_alias(piece: LocalPiece) -> bool:
+    tie = piece._view._tie
+    is_alias = _is_alias_of(piece, tie.base.local)
+    return is_alias and not tie.is_untouched() and bool(stale_links(tie, region_of(piece._view)))
 
 
 def _adopt(result: Any, pieces: list[LocalPiece]) -> None:

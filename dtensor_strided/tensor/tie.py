@@ -20,6 +20,7 @@ from ..errors import StridedError
 from ..runtime.specs import Spec
 from ..runtime.tracing import upkeep
 from ..settings import state
+from ..sharding.overlap import continued
 from .ledger import Ledger, Region, meet
 from .roots import Root
 
@@ -95,8 +96,7 @@ class Tie(ABC):
 
     def note_write(self, region: Region | None) -> None:
         if self.stale is not _EVERYWHERE and region not in self.stale and meet(region, self.extent):
-            everywhere = region is None or len(self.stale) == _MOST_REGIONS
-            self.stale = _EVERYWHERE if everywhere else (*self.stale, region)
+            self.stale = _with(self.stale, region)
             self.bump_version()
 
     def bump_version(self) -> None:
@@ -130,6 +130,15 @@ class Store(ABC):
     @abstractmethod
     def run(self) -> bool:
         """Says whether the buffer now shows what the base does, where the write fell."""
+
+
+def _with(stale: tuple[Region | None, ...], region: Region | None) -> tuple[Region | None, ...]:
+    """The steps of a loop, such as one over columns, count as one region."""
+    last = stale[-1] if stale else None
+    if region and last and last.itemsize == region.itemsize:  # noqa: SIM102
+        if both := continued(last.layout, region.layout):
+            return (*stale[:-1], last._replace(layout=both))
+    return _EVERYWHERE if region is None or len(stale) == _MOST_REGIONS else (*stale, region)
 
 
 def require_enabled() -> None:

@@ -39,6 +39,7 @@ def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     elif rules.copies_onto_itself(op, args):
         return args[0]
     elif calls := rules.one_by_one(op, args, kwargs):
+        refresh_views(view for view, _ in twins.values())  # together, and not entry by entry
         for call in calls:
             op(*call[0], **call[1])
         return None

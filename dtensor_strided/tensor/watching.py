@@ -7,8 +7,11 @@ from functools import cache
 from types import FunctionType
 from typing import Any
 
+from torch.distributed.tensor import DTensor
+
 from .._torch import core
 from .._torch.core import (
+    DisableTorchFunctionSubclass,
     DTensorSpec,
     OutputSharding,
     _jit_get_all_schemas,
@@ -19,7 +22,9 @@ from .._torch.patches import Handler, Op, Patches, handler_tables, untraced
 from ..runtime.fallbacks import op_named
 from .ledger import record_writes
 from .roots import is_view
+from .tied_ops import tie_of
 from .write_rules import check_unchanged, written_arguments, written_tensors
+from .write_through import pass_on
 
 
 def install(patches: Patches) -> None:
@@ -45,10 +50,19 @@ def recording(handler: Handler) -> Handler:
     @untraced
     def record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = handler(op, args, kwargs)
-        record_writes(written_tensors(op, args, kwargs))
+        _note_writes(written_tensors(op, args, kwargs))
         return result
 
     return record
+
+
+def _note_writes(tensors: list[DTensor]) -> None:
+    for tensor in tensors:
+        if tie_of(tensor) is None:
+            record_writes((tensor,))
+        else:  # torch gave the op to another subclass of DTensor, which wrote into the buffer
+            with DisableTorchFunctionSubclass():
+                pass_on(tensor)
 
 
 def _watch_dispatch_tail(patches: Patches) -> None:
@@ -65,7 +79,7 @@ def _watch_dispatch_tail(patches: Patches) -> None:
         if sharding.needs_redistribute and len(written) == 1 and is_view(written[0]):  # noqa: SIM102
             if isinstance(sharding.output_spec, DTensorSpec):
                 check_unchanged(op, written[0]._spec, sharding.output_spec)
-        record_writes(written)
+        _note_writes(written)
         return stock(dispatcher, op, args, kwargs, *rest)
 
     @untraced
@@ -87,7 +101,7 @@ def _run_if_it_escapes(
     if isinstance(result, OutputSharding):
         call.output_sharding = result
         results = dispatcher._dispatch_get_local_results_slow_path(op, args, call)
-        record_writes(written_tensors(op, args, kwargs))
+        _note_writes(written_tensors(op, args, kwargs))
         return dispatcher.wrap(results, result.output_spec)
     return result
 

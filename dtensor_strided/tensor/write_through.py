@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+from ..errors import StridedError
 from ..runtime.tracing import has_values, upkeep
 from .ledger import Region, region_of
 from .roots import root_of, stored_local
-from .tie import Tie, Write, require_enabled
+from .tie import Tie, Write, require_enabled, stale_links
 
 
 class WriteThrough:
@@ -59,3 +60,21 @@ class WriteThrough:
                 store.tie.bump_version()
         finally:  # a store that fails leaves every view out of date
             ledger.record(region, faithful)
+
+
+def pass_on(view: Any) -> None:
+    """For a write that has already been made, straight into the local tensor of a tied view."""
+    tie = view._tie
+    try:
+        write = WriteThrough(view)
+        if any(stale_links(*need) for need in [(tie, write.write.region), *write.needs]):
+            raise StridedError(
+                "this tensor is the to_local() of a view whose base has been written since, so a "
+                "write to it cannot be passed on. Take the view again."
+            )
+        write.confirm()
+    except BaseException:
+        tie.note_write(None)  # the buffer has a write that the base has not
+        raise
+    # Ranks that have a true view in this tie's place do not know where the write fell.
+    write.commit(everywhere=not tie.needs_other_ranks)

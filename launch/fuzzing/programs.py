@@ -4,9 +4,11 @@ import math
 import random
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from .names import NAMES
 
 _SIZES = [1, 2, 3, 4, 4, 5, 6, 8, 8, 12]
 _DTYPES = ["float64"] * 6 + ["float32", "int64", "int16", "complex128"]
@@ -25,10 +27,12 @@ class Program:
     placements: list[str]
     mode: str  # plain, grad or inference
     compiled: bool = False
-    keep_sharded: bool = False
+    dynamic: bool = False
+    level: str | None = None  # keep_sharded or domain_parallel
     transposed: bool = False  # the global strides
     storage: str = "dense"  # of each local tensor: dense, offset, gapped or transposed
     lines: list[str] = field(default_factory=list)
+    lone_write: tuple[int, str] | None = None  # at the end, this rank alone writes to this name
 
     def start(self) -> torch.Tensor:
         values = torch.arange(math.prod(self.shape)).to(getattr(torch, self.dtype))
@@ -43,13 +47,20 @@ def reversed_strides(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
 
 
-def random_program(
-    seed: int, meshes: list[tuple[int, ...]], compiled_share: float, grad_share: float
-) -> Program:
+class Shares(NamedTuple):
+    """How many of the programs have each of the things that are slow to run."""
+
+    compiled: float = 0.002
+    gradients: float = 0.2
+    alone: float = 0.02  # steps that one rank takes alone
+    ops: float = 0.1  # indexed writes, and ops that make a new tensor
+
+
+def random_program(seed: int, meshes: list[tuple[int, ...]], shares: Shares) -> Program:
     rng, shared = random.Random(seed), random.Random(f"tensor {seed // PER_TENSOR}")
     shape = tuple(shared.choice(_SIZES) for _ in range(shared.choice([1, 2, 2, 2, 3])))
-    mode = "grad" if shared.random() < grad_share else shared.choice(_MODES)
-    mesh, compiled = shared.choice(meshes), rng.random() < compiled_share
+    mode = "grad" if shared.random() < shares.gradients else shared.choice(_MODES)
+    mesh, compiled = shared.choice(meshes), rng.random() < shares.compiled
     dtype = "float64" if mode == "grad" or compiled else shared.choice(_DTYPES)
     program = Program(
         shape,
@@ -58,11 +69,13 @@ def random_program(
         _placements(shared, shape, mesh, partial=dtype == "float64" and mode != "grad"),
         "plain" if compiled and mode == "inference" else mode,
         compiled,
-        keep_sharded=rng.random() < 0.3,
+        dynamic=compiled and rng.random() < 0.5,
+        level=rng.choice([None, None, "keep_sharded", "domain_parallel"]),
         transposed=rng.random() < 0.15,
         storage=rng.choice(["dense"] * 5 + ["offset", "gapped", "transposed"]),
     )
-    _Writer(rng, program).write(rng.randint(2, 8))
+    alone = rng.random() < shares.alone and not compiled
+    _Writer(rng, program, alone, with_ops=rng.random() < shares.ops).write(rng.randint(2, 8))
     return program
 
 
@@ -87,8 +100,8 @@ def _repeats(t: torch.Tensor, expanded: bool = True) -> bool:
 
 
 class _Writer:
-    def __init__(self, rng: random.Random, program: Program) -> None:
-        self.rng, self.program = rng, program
+    def __init__(self, rng: random.Random, program: Program, alone: bool, with_ops: bool) -> None:
+        self.rng, self.program, self.alone, self.with_ops = rng, program, alone, with_ops
         start = program.start()
         self.tracked = program.mode == "grad"
         self.values: dict[str, Any] = {"x": start.requires_grad_() * 1 if self.tracked else start}
@@ -99,7 +112,9 @@ class _Writer:
         while len(lines) < length:
             name = rng.choice([*self.values, *list(self.values)[-1:] * 2])
             action = rng.random()
-            if action < 0.55 or len(self.values) == 1:
+            if self.alone and len(self.values) > 1 and rng.random() < 0.3:
+                line = self._lone_step(name)
+            elif action < 0.55 or len(self.values) == 1:
                 line = f"v{len(self.values)} = {self._view(name, self.values[name])}"
             elif action < 0.85:
                 line = self._mutation(name, self.values[name])
@@ -107,15 +122,25 @@ class _Writer:
                 line = "" if self.program.compiled else f"check({name})"
             if line and self._runs(line):
                 lines.append(line)
+        writable = [name for name, t in self.values.items() if not _repeats(t)]
+        if self.alone and not self.tracked and rng.random() < 0.5:
+            self.program.lone_write = (
+                rng.randrange(math.prod(self.program.mesh)),
+                rng.choice(writable),
+            )
 
     def _runs(self, line: str) -> bool:
         """A line is kept if a plain tensor accepts it, and every view can still be used."""
         try:
             with warnings.catch_warnings(action="error"):
-                exec(line, {"torch": torch, "check": id}, self.values)
-        except (RuntimeError, IndexError, UserWarning):
+                exec(line, {**NAMES, "check": id, "alone": lambda *_: None}, self.values)
+        except (RuntimeError, IndexError, UserWarning, ValueError):
             return False
         return True
+
+    def _lone_step(self, name: str) -> str:
+        step = self.rng.choice(["read", "read", "to_local", "repr", "failed write"])
+        return f"alone({self.rng.randrange(math.prod(self.program.mesh))}, {step!r}, {name})"
 
     def _view(self, name: str, t: torch.Tensor) -> str:
         rng = self.rng
@@ -179,6 +204,8 @@ class _Writer:
             reinterpreted = self.reinterpreted or t.is_conj() or t.is_neg()
             return "" if self.tracked or reinterpreted else rng.choice(options)
         options += [f"{name}.mul_(-2)", f"{name}.neg_()"]
+        if not self.tracked:  # autograd refuses a write to what `to_local` gives
+            options += [f"local({name}).mul_(-3)"] * 2
         if not compiled or len(self.program.mesh) == 1:  # torch cannot trace it for strided shards
             options += [f"{name}.copy_({name} * 3)"]
         if "Partial()" not in self.program.placements:

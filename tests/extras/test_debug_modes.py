@@ -152,3 +152,14 @@ def test_tracing_leaves_the_handlers_alone(world):
     with DebugMode():
         assert dict(handler_tables()[0]) == before
         assert type(x.t()) is DTensor
+
+
+@on_ranks(2)
+def test_stack_traces_end_at_the_users_line(world):
+    x = sharded(world)
+    with DebugMode(record_stack_trace=True) as mode:
+        x.as_strided(*ROWS).t() + 1
+    places = [
+        line for line in mode.debug_string(show_stack_trace=True).splitlines() if "File" in line
+    ]
+    assert places and all(__file__ in line for line in places)

@@ -43,7 +43,8 @@ class World:
         if len(placements) != mesh.ndim:
             raise ValueError(f"{len(placements)} placements for a mesh of {mesh.ndim} dims")
         whole = piece = plain.detach().clone()
-        for mesh_dim, index in enumerate(mesh.get_coordinate() or ()):
+        for mesh_dim in range(mesh.ndim if mesh.get_coordinate() else 0):
+            index = mesh.get_local_rank(mesh_dim)  # as `full_tensor` numbers the shards
             piece = _piece(piece, placements[mesh_dim], index, mesh.size(mesh_dim))
         local = _stored(piece, whole.dim_order(), self.rank + 1 if ragged else 0)
         placed = DTensor.from_local(

@@ -1,0 +1,96 @@
+"""Steps that one rank takes alone. Each must give the plain tensor's values, or a StridedError."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+import dtensor_strided as ds
+
+from .pieces import compare_pieces
+
+TIMEOUT = timedelta(seconds=60)  # turns a hang into a failure
+
+
+class Loner:
+    """`patience` is how many seconds a rank that is alone waits for the others."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = timedelta(seconds=patience)
+        self.refusals = 0
+        _referee()  # which every rank must make
+
+    def step(self, rank: int, step: str, view: DTensor, want: torch.Tensor) -> None:
+        """The other ranks go straight on, to whatever they send next."""
+        if rank != dist.get_rank():
+            return
+        with self._impatient(view), torch.no_grad():
+            if step == "read":
+                compare_pieces(view.neg(), want.neg())
+            elif step == "to_local":
+                view.to_local()
+                compare_pieces(view, want)
+            elif step == "repr":
+                repr(view)
+            else:
+                _fail_to_write(view)
+
+    def write_then_read(
+        self, rank: int, target: DTensor, views: Sequence[DTensor], wanted: Sequence[torch.Tensor]
+    ) -> None:
+        """The write changes no value, but only one rank knows of it."""
+        if rank == dist.get_rank():
+            with self._impatient(target):
+                target.mul_(1)
+        for view, want in zip(views, wanted, strict=True):
+            dist.barrier(_referee())
+            with self._impatient(view) if rank == dist.get_rank() else self._refusable():
+                compare_pieces(view.neg(), want.neg())
+        dist.barrier(_referee())
+
+    @contextmanager
+    def _impatient(self, view: DTensor) -> Iterator[None]:
+        groups = view.device_mesh.get_all_groups()
+        for group in groups:
+            dist.distributed_c10d._set_pg_timeout(self._patience, group)
+        try:
+            with self._refusable():
+                yield
+        finally:
+            for group in groups:
+                dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)
+
+    @contextmanager
+    def _refusable(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        except ds.StridedError:
+            self.refusals += 1
+
+
+def despite_a_lone_rank(step: Callable[[], object]) -> None:
+    """A rank that met the lone one raises too. Nothing was sent, so it can try again."""
+    while True:
+        try:
+            step()
+            return
+        except ds.StridedError as error:
+            if "not doing the same thing" not in str(error):
+                raise
+
+
+@functools.cache
+def _referee() -> dist.ProcessGroup:
+    return dist.new_group(timeout=2 * TIMEOUT, backend="gloo")
+
+
+def _fail_to_write(view: DTensor) -> None:
+    with suppress(RuntimeError):
+        view.add_(view.new_ones((2, *view.shape, 3)))
+        raise AssertionError("a write of the wrong size was accepted")

@@ -1,0 +1,39 @@
+"""What the lines of a program may use. Each works on a DTensor and on a plain tensor."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor, Replicate
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The local tensor. `to_local()` never communicates, so a view is first read on every rank."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    tensor.neg()
+    return tensor.to_local()
+
+
+def replicated(beside: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
+    if not isinstance(beside, DTensor):
+        return plain
+    mesh = beside.device_mesh
+    return DTensor.from_local(plain, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
+def like(beside: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """Small whole numbers, replicated if `beside` is a DTensor."""
+    values = torch.arange(math.prod(size)).view(size) % 5 - 2
+    return replicated(beside, values.to(beside.dtype))
+
+
+NAMES: dict[str, Any] = {
+    "torch": torch,
+    "F": F,
+    "local": local,
+    "replicated": replicated,
+    "like": like,
+}

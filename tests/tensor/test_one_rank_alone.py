@@ -1,0 +1,213 @@
+"""Whatever one rank does alone, no message pairs with another, and nobody waits for ever."""
+
+import os
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial, Shard
+
+import dtensor_strided as ds
+from dtensor_strided.runtime import meeting
+from tests.harness import Collectives, assert_same, on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:rank . is")
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A rank that waits gives up after about a second, where its group would wait for minutes."""
+    monkeypatch.setattr(meeting, "_SHARE_OF_TIMEOUT", 1 / 1800)
+
+
+def pair(world, mesh=None):
+    plain = world.numbered(8, 4)
+    return world.place(plain, [Shard(0)] * (mesh.ndim if mesh else 1), mesh), plain
+
+
+def refused_alone(action, match="did not join"):
+    with Collectives() as sent, pytest.raises(ds.StridedError, match=match) as error:
+        action()
+    assert sent.count == 0
+    return str(error.value)
+
+
+@on_ranks(2, 4)
+def test_logging_a_stale_view_on_one_rank_mixes_no_steps(world, impatient):
+    x, plain = pair(world, world.meshes()[-1])
+    for step in range(3):
+        view = x[2:6]
+        assert torch.equal(view.to_local(), plain[2:6])
+        x.add_(100), plain.add_(100)
+        if step == 1 and world.rank == 0:
+            with pytest.warns(UserWarning, match=rf"{__file__}:\d+, and still waits for ranks? 1"):
+                assert "clone()" in refused_alone(lambda: view.mean().item())  # noqa: B023
+    dist.barrier()
+    assert_same(view, plain[2:6])
+
+
+@on_ranks(2)
+def test_the_error_comes_before_the_groups_own_timeout(world):
+    group = dist.new_group()
+    x, _ = pair(world, DeviceMesh.from_group(group, world.device))
+    parameter = torch.nn.Parameter(x)
+    rows = parameter[2:6]
+    parameter.grad = torch.ones_like(parameter)
+    torch.optim.SGD([parameter], lr=1).step()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+    if world.rank == 0:
+        refused_alone(rows.sum, r"rank 1 did not join it in 0\.9 s")
+
+
+@on_ranks(2)
+def test_a_refresh_never_pairs_with_that_of_a_later_step(world):
+    x, plain = pair(world)
+    view = x[2:6]
+    x.add_(100), plain.add_(100)
+    if world.rank == 1:
+        x.add_(1)
+    refused_alone(view.clone, "not doing the same thing")
+    if world.rank == 0:
+        x.add_(1)
+    assert_same(view, (plain + 1)[2:6])
+
+
+@on_ranks(3)
+def test_refreshes_of_different_views_raise_at_once(world):
+    (x, plain), (y, _) = pair(world), pair(world)
+    views = [x[2:6], y[2:6], x[1:5]]  # the first two differ in nothing but their base
+    x.add_(1), y.add_(2)
+    for chosen in (views[world.rank], views[world.rank > 0]):
+        assert __file__ in refused_alone(chosen.clone, "not doing the same thing")
+    assert_same(views[1], (plain + 2)[2:6])
+
+
+@on_ranks(2)
+def test_a_write_on_one_rank_raises_there_and_hangs_nobody(world, impatient):
+    x, plain = pair(world)
+    view = x[2:6]
+    if world.rank == 0:
+        x.clamp_(min=0)
+        refused_alone(view.clone)
+    else:
+        assert torch.equal(view.to_local(), plain[2:6])
+    assert_same(x[2:6], plain[2:6])
+
+
+@on_ranks(2)
+def test_a_write_through_a_sharded_view_on_one_rank_changes_nothing(world, impatient):
+    x, plain = pair(world)
+    shifted = x.as_strided((7, 4), (4, 1), 4)
+    if world.rank == 0:
+        refused_alone(shifted.neg_), refused_alone(shifted.zero_)
+    dist.barrier()
+    assert_same(shifted, plain[1:])
+    assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_a_reduced_view_is_confirmed_too(world, impatient):
+    x = world.place(world.numbered(4), [Partial()])
+    bits = x.view(torch.int64)
+    x.mul_(2)
+    if world.rank == 0:
+        refused_alone(bits.clone)
+    dist.barrier()
+    assert_same(bits, (world.numbered(4) * 2).view(torch.int64))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("keep_sharded", [False, True])
+def test_a_write_that_fails_on_one_rank_changes_nothing(world, keep_sharded):
+    x, plain = pair(world)
+    with ds.enable(keep_sharded=keep_sharded):
+        view, other = x[1:6], x[2:7]
+        bad = world.place(world.numbered(3, 3), [Shard(0)])
+        for _ in ("current", "out of date"):
+            if world.rank == 0:
+                with Collectives() as sent:
+                    for write in (view.add_, view.copy_, x.add_):
+                        with pytest.raises(RuntimeError, match="size|shape|broadcast|expand"):
+                            write(bad)
+                assert sent.count == 0
+            assert_same(view, plain[1:6]), assert_same(other, plain[2:7])
+            x.add_(1), plain.add_(1)
+
+
+@on_ranks(2)
+def test_a_kernel_that_fails_on_one_rank_hangs_nobody(world):
+    plain = world.numbered(8, dtype=torch.int64) + 10
+    x = world.place(plain, [Shard(0)])
+    shifted = x.as_strided((7,), (1,), 1)
+    divisors = world.place(torch.tensor([2, 2, 2, 0, 2, 2, 2], device=world.device), [Shard(0)])
+    if world.rank == 0 and world.device == "cpu":
+        with pytest.raises(RuntimeError, match="ZeroDivision"):
+            shifted.floor_divide_(divisors)
+    else:
+        shifted.floor_divide_(divisors)
+    assert x.full_tensor()[5:].tolist() == [7, 8, 8]
+    assert_same(shifted, x.full_tensor()[1:])
+
+
+@on_ranks(2)
+def test_a_slow_rank_is_waited_for(world, monkeypatch):
+    monkeypatch.setattr(meeting, "_WARN_AFTER", 0.1)
+    x, plain = pair(world)
+    view = x[2:6]
+    x.add_(1)
+    dist.barrier()
+    time.sleep(world.rank)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_same(view, (plain + 1)[2:6])
+    assert world.rank or [w.filename for w in caught if "waits for rank 1" in str(w.message)]
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("odd", [{"keep_sharded": True}, {"communication": "raise"}], ids=str)
+def test_different_settings_are_found_at_the_first_exchange(world, odd):
+    x, plain = pair(world, DeviceMesh.from_group(dist.new_group(), world.device))
+    with ds.enable(**(odd if world.rank else {})):
+        assert next(iter(odd)) in refused_alone(lambda: x[1:], "same arguments")
+    with ds.enable(communication="warn" if world.rank else "allow"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert_same(x[1:], plain[1:])
+
+
+@on_ranks(2)
+def test_a_fresh_view_never_visits_the_store_and_old_keys_are_deleted(world, monkeypatch):
+    x, plain = pair(world)
+    view, store = x[2:6], dist.distributed_c10d._get_default_store()
+    with monkeypatch.context() as patch:
+        patch.setattr(meeting.Meeting, "confirm", lambda *_: pytest.fail("a fresh view waited"))
+        x[2:6], x.unfold(0, 3, 1)
+        x[1:3] = plain[1:3] = 5
+    keys = store.num_keys()
+    for _ in range(50):
+        x.add_(1), view.clone()
+    dist.barrier()
+    assert store.num_keys() < keys + 25
+
+
+@on_ranks(2)
+def test_a_forked_worker_and_a_destroyed_group_raise_at_once(world):
+    if world.device != "cpu":
+        pytest.skip("CUDA does not survive a fork")
+    group = dist.new_group()
+    x, _ = pair(world, DeviceMesh.from_group(group, "cpu"))
+    view = x[2:6]
+    x.add_(1)
+    if (child := os.fork()) == 0:
+        try:
+            refused_alone(view.clone, "forked process")
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.barrier()
+    dist.destroy_process_group(group)
+    refused_alone(view.clone, "destroyed")

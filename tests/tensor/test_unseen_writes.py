@@ -1,0 +1,145 @@
+"""Writes that bypass DTensor: they are shown where that can be, and never overwritten."""
+
+import contextlib
+import copy
+import io
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard, _random
+from torch.distributed.tensor.experimental import register_sharding
+
+import dtensor_strided as ds
+from tests.cases import table
+from tests.harness import Collectives, assert_same, on_ranks
+
+COUNTED = {
+    "to_local": lambda x: x.to_local().mul_(2),
+    "of an alias": lambda x: x.data.to_local().mul_(2),
+    "of a view": lambda x: x.t().to_local().mul_(2),
+    "of a view of to_local": lambda x: x.detach()[:, :].to_local().t().mul_(2),
+}
+UNCOUNTED = {
+    "data": lambda x: x.to_local().data.mul_(2),
+    "another DTensor": lambda x: DTensor.from_local(x.to_local(), x.device_mesh, x.placements).mul_(
+        2
+    ),
+}
+levels = pytest.mark.parametrize("keep_sharded", [False, True])
+
+
+def pair(world):
+    plain = world.numbered(8, 4)
+    return world.place(plain, [Shard(0)]), plain
+
+
+@on_ranks(3)
+@levels
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_local_tensor_shows_in_a_view(world, keep_sharded, mode):
+    for write in COUNTED.values():
+        with ds.enable(keep_sharded=keep_sharded), mode():
+            x, plain = pair(world)
+            view = x[2:7]
+            write(x), plain.mul_(2)
+            assert_same(view, plain[2:7])
+
+
+@on_ranks(2, 3)
+@levels
+@table("write", COUNTED | UNCOUNTED)
+def test_a_write_through_a_view_puts_no_old_values_back(world, keep_sharded, write):
+    for through in (lambda v: v.clamp_(min=-1), lambda v: v[1:, 1].add_(3), torch.Tensor.neg_):
+        x, plain = pair(world)
+        with ds.enable(keep_sharded=keep_sharded):
+            view = x[2:7]
+            write(x), plain.mul_(2)
+            through(view), through(plain[2:7])
+        assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_a_saved_local_tensor_is_refused_after_its_base_is_written(world):
+    x, _ = pair(world)
+    a = torch.ones(4, dtype=torch.float64, device=world.device, requires_grad=True)
+    row = x[2]
+    local = row.to_local()
+    first, second = ((local * a[: len(local)]).sum() for _ in range(2))
+    first.backward()
+    x.add_(1)
+    row.clone()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        second.backward()
+
+
+@on_ranks(2, 3)
+@levels
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_write_to_the_local_tensor_of_a_view_reaches_its_base(world, keep_sharded, mode):
+    with ds.enable(keep_sharded=keep_sharded), mode():
+        x, plain = pair(world)
+        sibling = x[1:6]
+        x[2:7].to_local().mul_(2), plain[2:7].mul_(2)
+        local = x[3:].to_local()
+        local.t().data.add_(1), plain[3:].add_(1)
+        torch.neg(local, out=local), plain[3:].neg_()
+        assert_same(x, plain)
+        assert_same(sibling, plain[1:6])
+
+        x.add_(1), plain.add_(1)
+        with pytest.raises(ds.StridedError, match="has been written since"):
+            local.zero_()
+        assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_the_local_tensor_of_a_view_is_otherwise_plain(world):
+    x, plain = pair(world)
+    view = x.requires_grad_().as_strided((7, 4), (4, 1), 4)
+    local, expected = view.to_local(), plain[1:].chunk(2)[world.rank]
+    file = io.BytesIO()
+    torch.save(local.detach(), file)
+    assert b"dtensor_strided" not in file.getvalue() and repr(local.detach()) == repr(expected)
+    assert type(local * 2) is type(copy.deepcopy(local.detach())) is torch.Tensor
+    with Collectives() as sent:
+        squares = torch.compile(lambda t: t * t, backend="aot_eager", fullgraph=True)(local)
+    assert sent.count == 0 and torch.equal(squares, expected * expected)
+    again = DTensor.from_local(local, x.device_mesh, [Shard(0)], shape=view.shape, stride=(4, 1))
+    (squares.sum() + again.t().full_tensor().sum()).backward()
+    assert_same(x.grad, (plain * 2 + 1) * (torch.arange(8, device=world.device) > 0)[:, None])
+
+
+@on_ranks(2)
+def test_every_write_that_a_schema_declares_is_seen(world):
+    library = torch.library.Library("dtensor_strided_tests", "FRAGMENT")
+    library.define("double(Tensor(a!) x) -> Tensor")
+    library.impl("double", lambda x: x.mul_(2).clone(), "CompositeExplicitAutograd")
+    double = torch.ops.dtensor_strided_tests.double.default
+    register_sharding(double)(lambda _: [([p], [p]) for p in (Shard(0), Replicate())])
+    x, plain = pair(world)
+    view = x[2:6]
+    aten = torch.ops.aten
+    writes = [
+        double,
+        lambda t: aten.leaky_relu_backward.grad_input(t * 2, t - 9, 0.5, False, grad_input=t),
+        lambda t: aten.softshrink_backward.grad_input(t * 2, t * 1, 9, grad_input=t),
+        lambda t: torch.xlogy(t, 2.0, out=t),
+    ]
+    served = 0
+    for write in writes * 2:  # the second time, torch has the op in its cache
+        with contextlib.suppress(NotImplementedError):
+            write(x), write(plain)
+            served += 1
+        assert_same(view, plain[2:6])
+    library._destroy()
+    assert served >= 4
+
+
+@on_ranks(2)
+def test_replicas_agree_after_a_random_fill_that_the_tracker_skips(world, monkeypatch):
+    tracker = type("Skipped", (), {"distribute_region_enabled": False})()
+    monkeypatch.setattr(_random, "_rng_tracker", tracker)
+    torch.manual_seed(world.rank)
+    x = world.place(world.numbered(8), [Shard(0)])
+    rows = x[2:6].uniform_()
+    assert torch.equal(rows.to_local(), x.full_tensor()[2:6])
