@@ -65,6 +65,7 @@ _DCP = "torch.distributed.checkpoint"
 FEATURES = (
     Feature("DTensor views", "core", "ops.table:install"),
     Feature("mean losses", "core", "extras.losses:install"),
+    Feature("CUDA graphs", "core", "extras.cuda_graphs:install"),
     Feature("registered subclasses", "core", "extras.subclasses:install"),
     Feature(
         "loss_parallel",

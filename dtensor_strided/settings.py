@@ -14,7 +14,7 @@ class Settings(NamedTuple):
 
 class _State:
     current: Settings | None = None  # None while disabled
-    # Stands for the time from one enable() to the next disable(), in which every write is seen.
+    # Stands for a time in which every write is seen. disable() ends one, and so does a CUDA graph.
     period: object = None
 
     @property

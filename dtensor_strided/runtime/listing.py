@@ -5,6 +5,7 @@ import torch
 from .._torch.core import _are_we_tracing
 from ..sharding.plan.holding import Holding
 from ..sharding.plan.parcels import Irregular
+from . import cuda
 from .local import positions
 from .tracing import unobserved
 
@@ -12,24 +13,37 @@ _CPU = torch.device("cpu")
 
 
 class IndexList:
-    """Indices that are copied to a device once."""
+    """Indices on the host, and a copy for each stream, so that no stream waits for another."""
 
     def __init__(self, indices: torch.Tensor) -> None:
-        self._copies = {_CPU: indices}
-        self._length = len(indices)
+        self._host, self._is_pinned = indices, False
+        self._copies: dict[object, torch.Tensor] = {}
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._host)
 
-    def on(self, device: torch.device) -> torch.Tensor:
+    def beside(self, like: torch.Tensor) -> torch.Tensor:
+        """The indices on the device of `like`."""
         if _are_we_tracing():
             with unobserved():
-                values = self._copies[_CPU].tolist()
-            return torch.tensor(values, dtype=torch.int64, device=device)
-        if device not in self._copies:
-            with unobserved():
-                self._copies[device] = self._copies[_CPU].to(device, non_blocking=True)
-        return self._copies[device]
+                values = self._host.tolist()
+            return torch.tensor(values, dtype=torch.int64, device=like.device)
+        stream = cuda.current_stream(like)
+        if stream is not None and (capture := cuda.current_capture()):
+            # The graph gets a copy of its own: a cached one may be evicted before a replay.
+            copy = self._copy(like.device, pinned=True)
+            capture.kept.add(self._host)
+            return copy
+        if (key := (like.device, stream)) not in self._copies:
+            self._copies[key] = self._copy(like.device, pinned=stream is not None)
+        return self._copies[key]
+
+    def _copy(self, device: torch.device, pinned: bool) -> torch.Tensor:
+        """A copy from pageable memory may wait for the device, and cannot be captured."""
+        with unobserved():
+            if pinned and not self._is_pinned:
+                self._host, self._is_pinned = self._host.pin_memory(), True
+            return self._host.to(device, non_blocking=pinned)
 
 
 class IndexLists:

@@ -86,9 +86,9 @@ def _run_rarer(step: Any, arrays: list[Any], like: torch.Tensor) -> None:
         case Fill((slot, layout), value):
             arrays[slot].write(layout, like.new_full((), value))
         case Gather(slot, (source, layout), indices):
-            arrays[slot] = _flat(take(arrays[source].read(layout), indices.on(like.device)))
+            arrays[slot] = _flat(take(arrays[source].read(layout), indices.beside(like)))
         case Scatter(slot, indices, (source, layout), add) if arrays[slot] is not None:
-            arrays[slot].put(indices.on(like.device), arrays[source].read(layout), add)
+            arrays[slot].put(indices.beside(like), arrays[source].read(layout), add)
 
 
 def _flat(tensor: torch.Tensor) -> LocalArray:

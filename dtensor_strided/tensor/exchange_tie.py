@@ -35,7 +35,6 @@ class ExchangeTie(Tie):
     """
 
     buffer: torch.Tensor | None = None  # holds raw values, with no conjugate or negative bit
-    local: torch.Tensor
 
     def __init__(
         self, base: Root, ledger: Ledger, extent: Region, plan: Plan, base_is_root: bool

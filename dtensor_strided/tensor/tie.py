@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import StridedError
+from ..runtime import cuda
 from ..runtime.specs import Spec
 from ..runtime.tracing import upkeep
 from ..settings import state
@@ -49,6 +50,7 @@ class Tie(ABC):
     counter: torch.Tensor | None = None  # the version counter of what `to_local()` hands out
     number = 0  # of the exchange that first filled it, which is the same on all ranks
     was_filled = False
+    local: torch.Tensor
 
     def __init__(self, base: Root, ledger: Ledger, extent: Region, crosses_ranks: bool) -> None:
         self.base, self.ledger, self.extent = base, ledger, extent
@@ -56,6 +58,8 @@ class Tie(ABC):
         self.stale: tuple[Region | None, ...] = _EVERYWHERE
         self._period = state.period
         self._writes_when_filled = ledger.writes
+        stream = cuda.current_stream(base.local)
+        self._streams = None if stream is None else cuda.StreamOrder(stream)
         ledger.ties.add(weakref.ref(self, ledger.ties.discard))
 
     @classmethod
@@ -87,14 +91,21 @@ class Tie(ABC):
         """Equal on ranks that mean the same view, at the same point of their program."""
         return self.number, self.ledger.writes - self._writes_when_filled
 
+    def join_stream(self) -> None:
+        if self._streams is not None:
+            self._streams.join(self.local)
+
     def is_untouched(self) -> bool:
-        """Whether nothing in it is out of date."""
+        """Whether nothing in it is out of date. Every read of the buffer asks this first."""
+        self.join_stream()
         if self._period is not state.period:
             self._period, self.stale = state.period, _EVERYWHERE
         self.ledger.look_for_unseen_writes()
         return not self.stale
 
     def note_write(self, region: Region | None) -> None:
+        if self._streams is not None and meet(region, self.extent):
+            self.join_stream()  # A refresh will read this write, whichever part of it is wanted.
         if self.stale is not _EVERYWHERE and region not in self.stale and meet(region, self.extent):
             self.stale = _with(self.stale, region)
             self.bump_version()
@@ -110,6 +121,8 @@ class Tie(ABC):
         self.stale = () if parent is None or self.crosses_ranks else parent.stale
         self._period, self._writes_when_filled = state.period, self.ledger.writes
         self.was_filled = True
+        if self._streams is not None and (capture := cuda.current_capture()):
+            capture.filled.append(weakref.ref(self))
 
 
 class Store(ABC):

@@ -22,6 +22,8 @@ class WriteThrough:
         local, region = stored_local(view), region_of(view)
         self.write = write = Write(local, view._spec, region, root_of(view), **traits)
         self._stores = [link.store_for(write) for link in self._tie.lineage()]
+        for store in self._stores:
+            store.tie.join_stream()
         self.sends = any(store.sends for store in self._stores)
         self._reading = [s for s in self._stores if s.is_whole or not write.overwrites]
         self.needs: list[tuple[Tie | None, Region]] = [
