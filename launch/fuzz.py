@@ -16,6 +16,7 @@ import time
 import traceback
 from itertools import count
 
+import devices
 import torch
 import torch.distributed as dist
 from fuzzing import alone, programs, runner
@@ -62,13 +63,16 @@ def fuzz(options: argparse.Namespace) -> bool:
 
 def _rank(rank: int, options: argparse.Namespace, folder: str) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo",
+    device = devices.join(
+        options.device,
+        rank,
         init_method=f"file://{folder}/store",
         rank=rank,
         world_size=options.ranks,
         timeout=alone.TIMEOUT,
     )
+    if device != "cpu":  # setting it costs every call a little
+        torch.set_default_device(device)
     ds.enable()  # once, so that each program's own settings are quick to switch to
     logging.disable(logging.WARNING)  # torch's advice on speed would bury the progress line
     gc.freeze()  # or the collector walks all of torch again and again
@@ -87,7 +91,10 @@ def main() -> int:
     for name, share in programs.Shares._field_defaults.items():
         parser.add_argument(f"--{name}", type=float, default=share, help="a share of the programs")
     parser.add_argument("--patience", type=float, default=0.2, help="of a rank that is alone, in s")
+    devices.add_option(parser)
     options = parser.parse_args()
+    if reason := devices.shortage(options.device, options.ranks):
+        parser.error(reason)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as folder:
         try:

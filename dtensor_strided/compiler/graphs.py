@@ -23,6 +23,7 @@ from ..errors import StridedError
 from ..runtime import specs
 from ..settings import settings
 from ..tensor.ledger import existing_ledger
+from ..tensor.local_piece import LocalPiece, on_plain_tensors
 from ..tensor.roots import root_of
 from ..tensor.tied import TiedDTensor
 from ..tensor.tied_ops import tie_of
@@ -46,7 +47,9 @@ def _compile(
     # Dynamo compiles a module again for each `specialize_on`, when its tracing state is gone.
     if module not in _compilers:
         _compilers[module] = _prepare(output_graph, module, examples)
-    return _compilers[module](partial(stock, output_graph, module, examples))
+    compiled = _compilers[module](partial(stock, output_graph, module, examples))
+    takes_pieces = any(type(example) is LocalPiece for example in examples)
+    return on_plain_tensors(compiled) if takes_pieces else compiled
 
 
 def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]) -> Compiler:

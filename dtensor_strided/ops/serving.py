@@ -61,9 +61,7 @@ class Located:
 
 def serve(source: DTensor, windows: Windows, results: Sequence[Result]) -> list[DTensor]:
     """Chooses the base that is cheaper to take `windows` of `source` from."""
-    root, start = root_of(source), offset_of(source)
-    if type(start) is not int:
-        start = int(start)
+    root, start = root_of(source), int(offset_of(source))
     # Going to the root finds each element's owner, and sends a repeated element once. It takes
     # a dense root, and is a waste if the source's own buffer has the elements.
     has_own_buffer = tie_of(source) is not root.tie
@@ -89,14 +87,17 @@ def take(
     found: Sequence[tuple[torch.Tensor, Tie | None]]
     if located.crossing == len(located.plans):
         ties = make_ties(base, ledger_of(source), located.plans, located.extents, base_is_root)
+        if len(results) == 1:  # the commonest case, written out because every step shows
+            (tie,), ((spec, shift),) = ties, results
+            return [make_view(source, tie.local, spec, start + shift, root, tie)]
         found = [(tie.local, tie) for tie in ties]
     else:
         found = _pieces_and_ties(source, base, located, base_is_root)
     views: list[DTensor] = []
-    for (piece, tie), window in zip(found, located.windows, strict=True):
+    for (piece, link), window in zip(found, located.windows, strict=True):
         for local in _cut(piece, window, base.spec) if window.cut else (piece,):
             spec, shift = results[len(views)]
-            views.append(make_view(source, local, spec, start + shift, root, tie))
+            views.append(make_view(source, local, spec, start + shift, root, link))
     return views
 
 

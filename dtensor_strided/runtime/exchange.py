@@ -137,7 +137,9 @@ def new_buffer(like: torch.Tensor, footprint: Footprint) -> torch.Tensor:
 
 
 def piece_of(buffer: torch.Tensor, footprint: Footprint) -> torch.Tensor:
-    if footprint.chain and type(buffer) is torch.Tensor:
+    if not footprint.chain:
+        return buffer
+    if type(buffer) is torch.Tensor:
         return buffer.as_strided(footprint.piece.size, footprint.piece.stride)
     return run_chain(footprint.chain, buffer)
 

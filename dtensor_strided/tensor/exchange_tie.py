@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -68,17 +69,25 @@ class ExchangeTie(Tie):
             each_once(self.local).copy_(each_once(values))
 
     def store_for(self, write: Write) -> Store:
-        root, plan = write.root, None
+        root, part = write.root, None
         if self.base_is_root and root.tie is self.base.tie:
-            place = root.offset, write.spec, write.region.layout.offset
-            plan = _written_part(root.spec, *place, write.is_fill, self.crosses_ranks)
-        if plan is None and not _stores_each_element_once(self.plan):
+            offset = write.region.layout.offset
+            part = _part(root.spec, root.offset, write.spec, offset, write.is_fill, self.plan)
+        if not (part or _stores_each_element_once(self.plan)):
             raise StridedError(
                 "cannot write through this view: it overlaps itself, and the copies of one "
                 "element lie on different ranks or in different places. clone() it first, or "
                 "write through a part of it that does not overlap."
             )
-        return _Store(self, write, plan)
+        return _Store(self, write, part or _Part(self.plan, True, True), is_whole=not part)
+
+
+class _Part(NamedTuple):
+    """What a write stores."""
+
+    plan: Plan
+    covers_tie: bool
+    is_held_once: bool  # the tie has no other copy of its elements, which would be left behind
 
 
 def make_ties(
@@ -129,17 +138,17 @@ def _fetch(ties: Sequence[ExchangeTie], transfer: Transfer) -> None:
 
 
 class _Store(Store):
-    def __init__(self, tie: ExchangeTie, write: Write, part: Plan | None) -> None:
-        self.tie, self.is_whole, self._write = tie, part is None, write
-        self._plan = part or tie.plan
-        self._base = write.root if part else tie.base
-        self._transfer = self._prepare(Way.STORE)
-        self._is_faithful = not write.is_random and _stores_each_element_once(tie.plan)
+    def __init__(self, tie: ExchangeTie, write: Write, part: _Part, is_whole: bool) -> None:
+        self.tie, self.is_whole, self._write = tie, is_whole, write
+        self._plan, self._covers_tie, is_held_once = part
+        self._is_faithful = is_held_once and not write.is_random
+        self._base = base = tie.base if is_whole else write.root
+        self._raw_base = toggle_flags(base.local, base.local)
+        self._transfer = prepare(base.spec, (self._plan,), Way.STORE, base.local)
         self.sends = bool(self._transfer.mesh_dims)
-        permit((self._plan,), self._transfer.mesh_dims, self._base.spec)
-        written = write.local if part else tie.local if tie.buffer is None else tie.buffer
+        permit((self._plan,), self._transfer.mesh_dims, base.spec)
+        written = write.local if not is_whole else tie.local if tie.buffer is None else tie.buffer
         self._values = toggle_flags(written, written)
-        self._covers_tie = self._plan.request == tie.plan.request
 
     def confirm(self) -> None:
         spec, like = self._base.spec, self._base.local
@@ -150,37 +159,32 @@ class _Store(Store):
             self._transfer.begin(spec, like)
 
     def reload(self) -> None:
-        self._prepare(Way.RELOAD).run([self._raw_base(), self._values], [1])
+        transfer = prepare(self._base.spec, (self._plan,), Way.RELOAD, self._base.local)
+        transfer.run([self._raw_base, self._values], [1])
 
     def run(self) -> bool:
         values, program = self._values, self._transfer.program
         if program is not None:
-            if not self.is_whole:
+            if not self.is_whole and program.footprints[0].chain:
                 values = fold(program.footprints[0], values, add=False)
-            self._transfer.run([self._raw_base(), values], [0])
+            self._transfer.run([self._raw_base, values], [0])
         if self._is_faithful and self._covers_tie and self._write.overwrites:
             self.tie.mark_filled()
         return self._is_faithful
 
-    def _raw_base(self) -> torch.Tensor:
-        return toggle_flags(self._base.local, self._base.local)
-
-    def _prepare(self, way: Way) -> Transfer:
-        return prepare(self._base.spec, (self._plan,), way, self._base.local)
-
 
 @planned
-def _written_part(
-    root: Spec, root_offset: int, view: Spec, offset: int, is_fill: bool, may_cross: bool
-) -> Plan | None:
-    """The plan of just the elements that a write changes, unless it has no meaning for them."""
+def _part(
+    root: Spec, root_offset: int, view: Spec, offset: int, is_fill: bool, tied: Plan
+) -> _Part | Literal[False]:
+    """Just the elements that a write changes, unless it has no meaning for them."""
     written = specs.sharded(view, offset)
     if not is_fill and overlaps(written.layout):
-        return None
+        return False
     plan = plan_for(root, view_request(specs.sharded(root, root_offset), written))
-    if may_cross:
-        return plan
-    return dataclasses.replace(plan, source_dims=((),), fetch_dims=(), store_dims=())
+    if not tied.crosses_ranks:  # so other ranks may have a true view, and would not take part
+        plan = dataclasses.replace(plan, source_dims=((),), fetch_dims=(), store_dims=())
+    return _Part(plan, plan.request == tied.request, _stores_each_element_once(tied))
 
 
 @cached

@@ -33,14 +33,13 @@ class Region(NamedTuple):
 
 
 class Ledger:
-    __slots__ = ("_counter", "_version", "own", "ties", "writes")
+    __slots__ = ("_counter", "_version", "_watched", "own", "ties", "writes")
 
     def __init__(self, own: torch.Tensor) -> None:
-        self.own = own  # the root's local tensor
         self.ties: set[weakref.ref[Tie]] = set()
         self.writes = 0  # ranks that agree on this count have not drifted a step apart
         self._counter: torch.Tensor | None = None  # shares its version with other local tensors
-        self._version = self._present_version()
+        self._watch(own)
 
     def record(self, region: Region | None, spared: Collection["Tie"] = (), count: int = 1) -> None:
         self.writes += count
@@ -49,20 +48,22 @@ class Ledger:
                 tie.note_write(region)
 
     def look_for_unseen_writes(self) -> None:
-        if (version := self._present_version()) != self._version:
+        version = 0
+        for tensor in self._watched:
+            version += tensor._version
+        if version != self._version:
             count, self._version = abs(version - self._version), version
             self.record(None, count=count)
 
     def record_local_writes(self) -> None:
         """For a write that all ranks know of, though only some local tensors may show it."""
-        self._version = self._present_version()
+        self._watch(self.own)
         self.record(None)
 
     def follow(self, own: torch.Tensor) -> None:
         """For a root that has a new local tensor with the same values."""
         self.look_for_unseen_writes()
-        self.own = own
-        self._version = self._present_version()
+        self._watch(own)
 
     def watched(self, local: torch.Tensor) -> torch.Tensor:
         """The same memory as `local`, in a tensor whose version this ledger reads."""
@@ -70,11 +71,13 @@ class Ledger:
             return local
         if self._counter is None:
             self._counter = new_counter()
+            self.follow(self.own)
         return sharing_version(local, self._counter)
 
-    def _present_version(self) -> int:
-        version = 0 if self.own.is_inference() else self.own._version
-        return version if self._counter is None else version + self._counter._version
+    def _watch(self, own: torch.Tensor) -> None:
+        self.own = own  # the root's local tensor
+        self._watched = [t for t in (own, self._counter) if t is not None and not t.is_inference()]
+        self._version = sum([tensor._version for tensor in self._watched])
 
 
 def ledger_of(tensor: DTensor) -> Ledger:
@@ -103,7 +106,7 @@ def record_local_writes(tensors: Iterable[DTensor]) -> None:
 
 def region_of(tensor: DTensor) -> Region:
     layout = global_layout(tensor)
-    if type(root_of(tensor).local) is not torch.Tensor:
+    if type(stored_local(tensor)) is not torch.Tensor:
         layout = specs.concrete(layout)
     return Region(layout, specs.dtype_of(tensor._spec).itemsize)
 

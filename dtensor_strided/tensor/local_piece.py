@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of, _pytree
+from .._torch.patches import untraced
 from ..runtime.local import each_once
 from .ledger import new_counter, region_of, sharing_version
 from .roots import stored_local
@@ -25,21 +26,7 @@ class LocalPiece(torch.Tensor):
         with DisableTorchFunctionSubclass():
             if torch.compiler.is_compiling():
                 return func(*args, **(kwargs or {}))
-            pieces = [x for x in _pytree.tree_leaves((args, kwargs)) if type(x) is LocalPiece]
-            versions = [piece._version for piece in pieces]
-            # A write that is about to be refused must not stay in the base's own memory.
-            at_risk = [p for p in pieces if _is_stale_alias(p)]
-            backups = [each_once(p.detach()).clone() for p in at_risk]
-            result = func(*args, **(kwargs or {}))
-            pairs = zip(pieces, versions, strict=True)
-            if written := {id(p._view): p._view for p, old in pairs if p._version != old}:
-                for piece, backup in zip(at_risk, backups, strict=True):
-                    each_once(piece.data).copy_(backup)
-                for view in written.values():
-                    pass_on(view)
-            for leaf in _pytree.tree_leaves(result):
-                _adopt(leaf, pieces)
-            return result
+            return _watching((args, kwargs), lambda: func(*args, **(kwargs or {})))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(_plain(self))
@@ -63,6 +50,36 @@ def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
     piece = plain.as_subclass(LocalPiece)
     vars(piece).update(vars(plain), _view=view)
     return piece
+
+
+def on_plain_tensors(graph: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled graph calls no `__torch_function__`, and some of its checks refuse a subclass."""
+
+    @untraced
+    def run(*args: Any) -> Any:
+        plain = [_plain(arg) if type(arg) is LocalPiece else arg for arg in args]
+        with DisableTorchFunctionSubclass():
+            return _watching(args, lambda: graph(*plain))
+
+    return run
+
+
+def _watching(operands: Any, run: Callable[[], Any]) -> Any:
+    pieces = [leaf for leaf in _pytree.tree_leaves(operands) if type(leaf) is LocalPiece]
+    versions = [piece._version for piece in pieces]
+    # A write that is about to be refused must not stay in the base's own memory.
+    at_risk = list(filter(_is_stale_alias, pieces))
+    backups = [each_once(piece.detach()).clone() for piece in at_risk]
+    result = run()
+    pairs = zip(pieces, versions, strict=True)
+    if written := {id(piece._view): piece._view for piece, old in pairs if piece._version != old}:
+        for piece, backup in zip(at_risk, backups, strict=True):
+            each_once(piece.data).copy_(backup)
+        for view in written.values():
+            pass_on(view)
+    for leaf in _pytree.tree_leaves(result):
+        _adopt(leaf, pieces)
+    return result
 
 
 def _is_stale_alias(piece: LocalPiece) -> bool:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # A DTensor's local tensor as it stands, even if it is out of date.
 stored_local: Callable[[DTensor], torch.Tensor] = _local_tensor_slot.__get__
 _reported_offset: Callable[[torch.Tensor], int] = torch.Tensor.storage_offset  # type: ignore[assignment]
+_new = tuple.__new__  # twice as quick as calling a NamedTuple
 _OWN_ATTRIBUTES = ("_tie", "_strided_root", "_strided_start")
 
 
@@ -44,7 +45,7 @@ class Root(NamedTuple):
 
 def root_of(tensor: DTensor) -> Root:
     known = getattr(tensor, "_strided_root", None)
-    return known or Root(tensor._spec, stored_local(tensor), offset_of(tensor))
+    return known or _new(Root, (tensor._spec, stored_local(tensor), offset_of(tensor), None))
 
 
 def set_root(tensor: DTensor, root: Root) -> None:

@@ -34,6 +34,9 @@ _EVERYWHERE = (None,)
 _MOST_REGIONS = 32  # that a tie remembers; after more, all of it is out of date
 
 
+Need = tuple["Tie | None", Region]  # a region of a tie that must be up to date
+
+
 class Write(NamedTuple):
     """An op's write to a view of a tie's buffer."""
 
@@ -177,7 +180,7 @@ def needs_collective(tie: Tie | None, region: Region) -> bool:
     return any(link.crosses_ranks for link in stale_links(tie, region))
 
 
-def refresh(needs: Iterable[tuple[Tie | None, Region]]) -> set[Tie]:
+def refresh(needs: Iterable[Need]) -> set[Tie]:
     """Brings regions of ties up to date, in the fewest exchanges. Returns those filled."""
     require_enabled()
     queues = [links for need in needs if (links := stale_links(*need))]

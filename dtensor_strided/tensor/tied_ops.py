@@ -1,18 +1,17 @@
 """Runs an op that is not a view on tied views: on ordinary DTensors over the same buffers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from .._torch.patches import Op
-from ..runtime.local import each_once
-from ..runtime.tracing import upkeep
+from ..runtime.pointwise import local_call
 from . import write_rules as rules
-from .ledger import Region, record_writes, region_of
+from .ledger import record_writes, region_of
 from .roots import stored_local
-from .tie import Tie, refresh, require_enabled
+from .tie import Need, Tie, refresh, require_enabled
 from .wrapper import wrap
 from .write_through import WriteThrough
 
@@ -30,24 +29,35 @@ def refresh_views(views: Iterable[Any]) -> None:
 
 
 def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not kwargs and (call := local_call(op, args, lambda: _untied(args, {}))):
+        if not op._schema.is_mutable:
+            refresh_views(args)
+            return wrap(op(*call[0]), call[1])
+        if tie_of(args[0]) and rules.stands_alone(args):
+            return _write_pointwise(op, args, call[0])
     twins: Twins = {}
     plain_args = _untied(args, twins)
     plain_kwargs = kwargs and dict(zip(kwargs, _untied(kwargs.values(), twins), strict=True))
     if not rules.written_arguments(op):
         refresh_views([view for view, _ in twins.values()])
         result = op(*plain_args, **plain_kwargs)
-    elif rules.copies_onto_itself(op, args):
-        return args[0]
     elif calls := rules.one_by_one(op, args, kwargs):
         refresh_views(view for view, _ in twins.values())  # together, and not entry by entry
-        for call in calls:
-            op(*call[0], **call[1])
+        for entry_args, entry_kwargs in calls:
+            op(*entry_args, **entry_kwargs)
         return None
     else:
         result = _write(op, (args, kwargs), (plain_args, plain_kwargs), twins)
     if isinstance(result, list | tuple):
         return type(result)(_tied_again(item, twins) for item in result)
     return _tied_again(result, twins)
+
+
+def _write_pointwise(op: Op, args: tuple[Any, ...], local_args: list[Any]) -> Any:
+    write = WriteThrough(args[0])
+    _carry([write], _needs_of(args[1:]) + write.needs, lambda: op(*local_args))
+    refresh_views(args[:1])
+    return args[0]
 
 
 def _write(op: Op, call: rules.Call, plain_call: rules.Call, twins: Twins) -> Any:
@@ -58,39 +68,41 @@ def _write(op: Op, call: rules.Call, plain_call: rules.Call, twins: Twins) -> An
     crossing = {at for at, (v, _) in twins.items() if v._tie and v._tie.needs_other_ranks}
     if crossing:
         rules.check_overlap(op, *call, written)
-    traits = rules.write_traits(op)
-    writes = [WriteThrough(view, **traits) for view in targets if view._tie is not None]
+    writes = [WriteThrough(view, **rules.write_traits(op)) for view in targets if view._tie]
     overwritten = {id(view) for view in targets}
     needs = _needs_of(view for at, (view, _) in twins.items() if at not in overwritten)
     needs += [need for write in writes for need in write.needs]
     if needs or any(write.sends for write in writes):
         rules.rehearse(op, *plain_call)  # a rank that fails alone must not wait for the others
-    refreshed = refresh(needs)
-    for write in writes:
-        write.begin(refreshed)
 
-    args, kwargs = plain_call
-    with upkeep():  # a kernel may fail when it has written only a part
-        kept = [] if traits["overwrites"] else [each_once(w.write.local) for w in writes]
-        backups = [local.clone() for local in kept]
-    try:
+    def run() -> Any:
+        args, kwargs = plain_call
         if len(written) == 1 and id(written[0]) in crossing and rules.is_elementwise(op):
             args = rules.operands_placed_like(args, twins[id(written[0])][1])
         result = op(*args, **kwargs)
         for view in targets:
             rules.check_unchanged(op, view._spec, twins[id(view)][1]._spec)
+        return result
+
+    result = _carry(writes, needs, run)
+    record_writes(view for view in targets if view._tie is None)
+    refresh_views(view for view in targets if view._tie and _was_ever_filled(view._tie))
+    return result
+
+
+def _carry(writes: list[WriteThrough], needs: list[Need], run: Callable[[], Any]) -> Any:
+    """Runs an op that writes into buffers, and passes that on, or else leaves all as it was."""
+    refreshed = refresh(needs) if needs else ()
+    for write in writes:
+        write.begin(refreshed)
+    try:
+        result = run()
     except BaseException:
-        with upkeep():
-            for local, backup in zip(kept, backups, strict=True):
-                local.copy_(backup)
         for write in writes:
-            if write.sends and kept:  # the op may have failed here alone, and the others wait
-                write.commit()
+            write.abandon()
         raise
     for write in writes:
         write.commit()
-    record_writes(view for view in targets if view._tie is None)
-    refresh_views(view for view in targets if view._tie is not None and _was_ever_filled(view._tie))
     return result
 
 
@@ -99,12 +111,13 @@ def _was_ever_filled(tie: Tie) -> bool:
     return all(link.was_filled for link in tie.lineage() if link.crosses_ranks)
 
 
-def _needs_of(views: Iterable[Any]) -> list[tuple[Tie | None, Region]]:
-    return [
-        (tie, region_of(view))
-        for view in views
-        if (tie := view._tie) is not None and not (tie.is_untouched() and tie.base.tie is None)
-    ]
+def _needs_of(values: Iterable[Any]) -> list[Need]:
+    needs = []
+    for value in values:
+        tie = None if type(value) is DTensor else getattr(value, "_tie", None)
+        if tie is not None and not (tie.is_untouched() and tie.base.tie is None):
+            needs.append((tie, region_of(value)))
+    return needs
 
 
 def _untied(values: Iterable[Any], twins: Twins) -> tuple[Any, ...]:

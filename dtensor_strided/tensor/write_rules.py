@@ -18,15 +18,14 @@ from .._torch.core import (
 from .._torch.patches import Op, handler_of
 from ..errors import StridedError
 from ..runtime.cache import recall, remember
-from ..runtime.specs import Spec, is_symbolic, shard_dim
+from ..runtime.specs import Spec, shard_dim
 from ..runtime.tracing import unobserved
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
-from .roots import global_layout, offset_of
+from .roots import global_layout
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-_COPY = torch.ops.aten.copy_.default
 _FILLS = ("aten::fill_", "aten::zero_")
 _REFUSAL = "unsupported operation: {} a single memory location. Please clone() the tensor before performing the operation."  # noqa: E501
 
@@ -55,19 +54,13 @@ def write_traits(op: Op) -> dict[str, bool]:
     }
 
 
-def copies_onto_itself(op: Op, args: tuple[Any, ...]) -> bool:
-    """As the last step of ``x[1:] += y`` does. On a plain tensor that changes nothing."""
-    if op is not _COPY or not isinstance(source := args[1], DTensor):
-        return False
+def stands_alone(args: tuple[Any, ...]) -> bool:
+    """Whether the target `args[0]` repeats no element, and shares no memory with an operand."""
     target = args[0]
-    return (
-        isinstance(target, DTensor)
-        and _is_alias_of(target, source)
-        and not is_symbolic(target._spec, source._spec, offset_of(target), offset_of(source))
-        and target._spec.tensor_meta == source._spec.tensor_meta
-        and offset_of(target) == offset_of(source)
-        and (target.is_conj(), target.is_neg()) == (source.is_conj(), source.is_neg())
-    )
+    for operand in args[1:]:
+        if operand is not target and isinstance(operand, DTensor) and _is_alias_of(target, operand):
+            return False
+    return 0 not in target._spec.stride
 
 
 def rehearse(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

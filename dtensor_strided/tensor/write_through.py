@@ -3,11 +3,14 @@
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from ..errors import StridedError
+from ..runtime.local import each_once
 from ..runtime.tracing import has_values, upkeep
-from .ledger import Region, region_of
+from .ledger import region_of
 from .roots import root_of, stored_local
-from .tie import Tie, Write, require_enabled, stale_links
+from .tie import Need, Store, Tie, Write, require_enabled, stale_links
 
 
 class WriteThrough:
@@ -21,16 +24,21 @@ class WriteThrough:
         self._tie: Tie = view._tie
         local, region = stored_local(view), region_of(view)
         self.write = write = Write(local, view._spec, region, root_of(view), **traits)
-        self._stores = [link.store_for(write) for link in self._tie.lineage()]
-        for store in self._stores:
-            store.tie.join_stream()
-        self.sends = any(store.sends for store in self._stores)
-        self._reading = [s for s in self._stores if s.is_whole or not write.overwrites]
-        self.needs: list[tuple[Tie | None, Region]] = [
-            (store.tie, store.tie.extent if store.is_whole else region)
-            for store in self._reading
-            if store.tie.crosses_ranks and not store.tie.is_untouched()
-        ]
+        self._stores: list[Store] = []  # from the view's own tie up to the root
+        self._reading: list[Store] = []  # those that need old values, in the order to read them
+        self._backup: torch.Tensor | None = None
+        self.needs: list[Need] = []
+        self.sends = False
+        for link in self._tie.lineage():
+            store = link.store_for(write)
+            link.join_stream()
+            self._stores.append(store)
+            self.sends |= store.sends
+            if store.is_whole or not write.overwrites:
+                # Whole buffers are read from the root down, and then the written part.
+                self._reading.insert(0 if store.is_whole else len(self._reading), store)
+                if link.crosses_ranks and not link.is_untouched():
+                    self.needs.append((link, link.extent if store.is_whole else region))
 
     def confirm(self) -> None:
         for store in self._stores:
@@ -39,14 +47,21 @@ class WriteThrough:
 
     def begin(self, refreshed: Collection[Tie] = ()) -> None:
         self.confirm()
-        # Whole buffers are read from the root down, and then the written part from the root itself.
-        stores = [store for store in reversed(self._reading) if store.is_whole]
-        stores += [store for store in self._reading if not store.is_whole]
         is_real = has_values(self.write.local)  # a trace sees every write
         with upkeep():
-            for store in stores:
+            for store in self._reading:
                 if not store.tie.crosses_ranks or (is_real and store.tie not in refreshed):
                     store.reload()
+            if is_real and not self.write.overwrites:  # a kernel may fail half way
+                self._backup = each_once(self.write.local).clone()
+
+    def abandon(self) -> None:
+        """Undoes a write that failed."""
+        if self._backup is not None:
+            with upkeep():
+                each_once(self.write.local).copy_(self._backup)
+            if self.sends:  # it may have failed here alone, and the other ranks wait for this one
+                self.commit()
 
     def commit(self, everywhere: bool = False) -> None:
         ledger, region = self._tie.ledger, None if everywhere else self.write.region

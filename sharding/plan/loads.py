@@ -23,6 +23,8 @@ class Way(Enum):
     STORE = "from the buffer to the sources"
     ADD = "from the buffer to the sources, where all the copies of an element are added to it"
 
+    __hash__ = object.__hash__  # quicker than that of an Enum, and a way is part of hot keys
+
     @property
     def is_backward(self) -> bool:
         return self in (Way.STORE, Way.ADD)

@@ -83,6 +83,8 @@ def test_a_write_to_the_local_tensor_of_a_view_reaches_its_base(world, keep_shar
         local = x[3:].to_local()
         local.t().data.add_(1), plain[3:].add_(1)
         torch.neg(local, out=local), plain[3:].neg_()
+        if mode is contextlib.nullcontext:
+            torch.compile(lambda t: t.mul_(3), backend="aot_eager")(local), plain[3:].mul_(3)
         assert_same(x, plain)
         assert_same(sibling, plain[1:6])
 

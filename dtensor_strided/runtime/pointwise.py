@@ -1,0 +1,70 @@
+"""Runs a pointwise op straight on local tensors, where torch's rule would do nothing more.
+
+A tied view would otherwise pass through DTensor's dispatch twice: as itself, and as its twin.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch.core import _local_tensor_slot
+from .._torch.patches import Op, handler_of
+from . import specs
+from .cache import recall, remember
+from .fallbacks import propagate
+from .specs import Spec
+
+_SCALARS = (int, float, bool)
+_stored_local = _local_tensor_slot.__get__
+
+
+def local_call(
+    op: Op, args: tuple[Any, ...], ordinary_args: Callable[[], tuple[Any, ...]]
+) -> tuple[list[Any], Spec] | None:
+    """The local arguments and the result's spec. `ordinary_args` are for torch's rule to see."""
+    key: list[Any] = [op]
+    operands, first = [], None
+    for arg in args:
+        if type(arg) in _SCALARS:
+            key.append(type(arg))
+            operands.append(arg)
+        elif isinstance(arg, DTensor) and type(local := _stored_local(arg)) is torch.Tensor:
+            spec = arg._spec
+            first = first or spec
+            key.append(None if spec is first else spec)
+            operands.append(local)
+        else:
+            return None
+    assert first is not None
+    if (known := recall(first, asked := tuple(key))) is None:
+        remember(first, asked, known := _ask(op, ordinary_args(), first))
+    return (operands, known[0] or first) if known else None
+
+
+def _ask(op: Op, args: tuple[Any, ...], first: Spec) -> tuple[Spec | None, ...]:
+    """Empty unless the local op is all that there is to do. A Partial's rule may read scalars."""
+    tensors = [arg for arg in args if isinstance(arg, DTensor)]
+    if not (_is_pointwise(op) and specs.in_mesh(first)) or handler_of(op):
+        return ()
+    if any(p.is_partial() for tensor in tensors for p in tensor.placements):
+        return ()
+    try:
+        sharding = propagate(op, args, {})
+    except (NotImplementedError, RuntimeError):  # the usual way will report it, or serve it
+        return ()
+    result = sharding.output_spec
+    if sharding.needs_redistribute or not isinstance(result, Spec):
+        return ()
+    if op._schema.is_mutable:
+        return (
+            (None,) if (result.placements, result.shape) == (first.placements, first.shape) else ()
+        )
+    return (None if result is first else result,)
+
+
+@cache
+def _is_pointwise(op: Op) -> bool:
+    return torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
