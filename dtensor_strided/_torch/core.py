@@ -36,12 +36,14 @@ from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.distributed_c10d import _get_default_store, _world
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor._op_schema import OpSchema, OutputSharding
+from torch.distributed.tensor._op_schema import OpInfo, OpSchema, OutputSharding, RuntimeSchemaInfo
+from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor._redistribute import (
     _get_flattened_mesh_by_layout_impl,
     redistribute_local_tensor,
 )
 from torch.distributed.tensor._utils import ExplicitRedistributionContext
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.experimental._context_parallel._attention import existing_custom_ops
 from torch.distributed.tensor.experimental._func_map import _local_map_wrapped
 from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
@@ -102,6 +104,8 @@ REDISTRIBUTE = Hook(f"{_TENSOR}._redistribute:Redistribute.forward", "ctx, input
 REDISTRIBUTE_LOCAL = Hook(
     f"{_TENSOR}._redistribute:redistribute_local_tensor", "local_tensor, current_spec, target_spec"
 )
+GATHER_SHARDS = Hook(f"{_TENSOR}:Shard._to_replicate_tensor", "self, local_tensor, ...")
+MOVE_SHARDS = Hook(f"{_TENSOR}:Shard._to_new_shard_dim", "self, local_tensor, ...")
 OBSERVE_REDISTRIBUTION = Hook(
     f"{_TENSOR}._utils:ExplicitRedistributionContext.observe_redistribution",
     "src_spec, dst_spec, ...",

@@ -73,11 +73,13 @@ def untraced(function: _Function) -> _Function:
 
 def handler_tables() -> tuple[dict[Op, Handler], dict[Op, Handler]]:
     """The table in force, and the one that context parallel restores when it is left."""
-    return _op_dispatcher._custom_op_handlers, existing_custom_ops
+    tables: Any = _op_dispatcher._custom_op_handlers, existing_custom_ops
+    return tables
 
 
 def handler_of(op: Op) -> Handler | None:
-    return _op_dispatcher._custom_op_handlers.get(op)  # type: ignore[return-value]
+    table: Any = _op_dispatcher._custom_op_handlers
+    return table.get(op)
 
 
 def _update_handlers(handlers: Mapping[Op, Handler | None]) -> None:

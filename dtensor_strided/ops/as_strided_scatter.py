@@ -17,7 +17,6 @@ from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
 from ..tensor.roots import root_of
 from ..tensor.tie import deferred
-from ..tensor.write_rules import placed_like
 from .as_strided import locate_in_dense, requested
 
 
@@ -60,8 +59,5 @@ def _storage_layout(tensor: torch.Tensor) -> Layout:
 
 def _written(copy: torch.Tensor, window: Layout, values: torch.Tensor) -> torch.Tensor:
     with deferred():
-        view = copy.as_strided(*window)
-        if isinstance(view, DTensor) and isinstance(values, DTensor):
-            values = placed_like(values, view)
-        view.copy_(values)
+        copy.as_strided(*window).copy_(values)
     return copy

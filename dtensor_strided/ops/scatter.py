@@ -1,18 +1,11 @@
 """Writing values into a window of a base: the scatter ops, and the gradients of view ops."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
-from .._torch.core import (
-    ExplicitRedistributionContext,
-    LazyString,
-    _op_dispatcher,
-    _StridedShard,
-    redistribute_local_tensor,
-)
+from .._torch.core import _op_dispatcher, _StridedShard
 from .._torch.patches import Handler, Op, untraced
 from ..runtime import specs
 from ..runtime.exchange import plan_for, store
@@ -31,6 +24,7 @@ from .placements import (
     window_placements,
 )
 from .source_placements import noted_spec
+from .writes.operands import local_piece
 from .zero_grads import makes_plain_zeros, replicated
 
 aten = torch.ops.aten
@@ -87,7 +81,9 @@ def _scatter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     local = base._local_tensor.new_empty_strided(*local_layout[:2]).copy_(base._local_tensor)
     dims = passing_dims(viewing, layout.size, window.size, rest)
     if all_pass(spec.placements, dims):
-        viewing(local, *rest).copy_(_placed(op, values, map_placements(spec.placements, dims)))
+        viewing(local, *rest).copy_(
+            local_piece(op, values, spec, map_placements(spec.placements, dims))
+        )
     else:
         _write(result, local, specs.concrete(window), values, add=False)
     return wrap(local, result)
@@ -114,7 +110,7 @@ def _gradient(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
         dense = specs.concrete(dense)
         ((window, _),) = stock.geometry(viewing, dense, grad.dtype, specs.concrete(rest))
         return spread(grad, window, dense, placements)
-    local = _placed(op, grad, map_placements(placements, dims))
+    local = local_piece(op, grad, grad._spec, map_placements(placements, dims))
     local_size = [local.shape[dims[dim]] if dim in dims else n for dim, n in enumerate(size)]
     spec = specs.make_spec(grad.device_mesh, placements, dense, grad.dtype)
     return wrap(op(local, local_size, *rest), spec)
@@ -133,22 +129,8 @@ def _write(spec: Spec, local: torch.Tensor, window: Layout, values: DTensor, add
     sharding = specs.sharding_of(specs.with_placements(values._spec, placements))
     plan = plan_for(spec, view_request(specs.sharded(spec), Sharded(window, sharding)))
     with below_autograd():
-        piece = _placed("a scatter", values, placements).to(local.dtype)
+        piece = local_piece("a scatter", values, spec, placements).to(local.dtype)
     store(spec, plan, piece, local, add=add)
-
-
-def _placed(op: Op | str, tensor: DTensor, placements: Sequence[Any]) -> torch.Tensor:
-    """The local tensor under other placements. Only a replica can be split into Partial shares."""
-    local, spec = tensor._local_tensor, tensor._spec
-    pairs = zip(placements, spec.placements, strict=True)
-    for step in ([Replicate() if p.is_partial() and p != q else p for p, q in pairs], placements):
-        if (target := specs.with_placements(spec, step)) is not spec:
-            message = LazyString(
-                "Implicit redistribution occurred for {}: {} -> {}".format, op, spec, target
-            )
-            ExplicitRedistributionContext.observe_redistribution(spec, target, message)
-            local, spec = redistribute_local_tensor(local, spec, target), target
-    return local
 
 
 def _as_dtensor(op: Op, tensor: torch.Tensor, other: Any) -> DTensor:

@@ -16,12 +16,14 @@ from . import (
     views,
     windows,
 )
+from .writes import indexed_ops, kron, plain_operands, routing
 
 # These are given tied views as they are, since a view needs no values.
 _VIEW_FAMILIES = (derived, views, as_strided, reinterpret)
 # These are given ordinary DTensors, and what their ops write is recorded for them.
 _OTHER_FAMILIES = (
     fills,
+    indexed_ops,
     joins,
     scatter,
     windows,
@@ -41,5 +43,8 @@ def handlers() -> dict[Op, Handler]:
 def install(patches: Patches) -> None:
     for part in (transport, roots, aliases, watching, as_strided_autograd, fills, windows):
         part.install(patches)
+    routing.install(patches)
+    plain_operands.install(patches)
+    kron.install(patches)
     patches.handle(handlers())
     patches.callback(policy.forget_warnings)

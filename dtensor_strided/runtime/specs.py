@@ -113,6 +113,13 @@ def with_placements(spec: Spec, placements: Sequence[Placement]) -> Spec:
     return make_spec(spec.mesh, tuple(placements), layout_in(spec), dtype_of(spec))
 
 
+def has_empty_shard(spec: Spec) -> bool:
+    """Whether some rank holds none of a tensor that has elements. If so, the last rank does."""
+    sharding = sharding_of(spec)
+    last = tuple(n - 1 for n in sharding.mesh)
+    return 0 not in spec.shape and 0 in sharding.local_size(concrete(spec.shape), last)
+
+
 def real_mesh(spec: Spec) -> DeviceMesh:
     return maybe_unwrap_fake_script_object(spec.mesh)
 

@@ -76,10 +76,7 @@ def _write(op: Op, call: rules.Call, plain_call: rules.Call, twins: Twins) -> An
         rules.rehearse(op, *plain_call)  # a rank that fails alone must not wait for the others
 
     def run() -> Any:
-        args, kwargs = plain_call
-        if len(written) == 1 and id(written[0]) in crossing and rules.is_elementwise(op):
-            args = rules.operands_placed_like(args, twins[id(written[0])][1])
-        result = op(*args, **kwargs)
+        result = op(*plain_call[0], **plain_call[1])
         for view in targets:
             rules.check_unchanged(op, view._spec, twins[id(view)][1]._spec)
         return result

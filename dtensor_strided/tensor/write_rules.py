@@ -6,19 +6,18 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from .._torch.core import (
     _are_we_tracing,
     _is_alias_of,
     _op_dispatcher,
-    _pytree,
     sharding_propagator,
 )
 from .._torch.patches import Op, handler_of
 from ..errors import StridedError
 from ..runtime.cache import recall, remember
-from ..runtime.specs import Spec, shard_dim
+from ..runtime.specs import Spec
 from ..runtime.tracing import unobserved
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
@@ -122,36 +121,6 @@ def check_overlap(
 def is_elementwise(op: Op) -> bool:
     name = op._schema.name
     return torch.Tag.pointwise in op.tags or name.startswith(("aten::copy_", "aten::_foreach"))
-
-
-def operands_placed_like(args: tuple[Any, ...], target: DTensor) -> tuple[Any, ...]:
-    if not _has_fewer_rows_than_ranks(target._spec):
-        return args
-    with torch.no_grad():
-        return _pytree.tree_map_only(
-            DTensor, lambda t: t if t is target else placed_like(t, target), args
-        )
-
-
-def _has_fewer_rows_than_ranks(spec: Spec) -> bool:
-    ranks = spec.mesh.size()
-    return any(spec.shape[d] < ranks for p in spec.placements if (d := shard_dim(p)) is not None)
-
-
-def placed_like(operand: DTensor, target: DTensor) -> DTensor:
-    """Torch refuses to redistribute the operands of a target that has fewer rows than shards."""
-    short = _has_fewer_rows_than_ranks(target._spec)
-    if not short or operand.device_mesh != target.device_mesh or operand.ndim == 0:
-        return operand
-    if operand.shape != target.shape:
-        operand = operand.redistribute(placements=[Replicate()] * operand.device_mesh.ndim)
-        operand = operand.expand(target.shape)  # type: ignore[assignment]
-    placements = [Replicate() if p.is_partial() else p for p in target.placements]
-    return (
-        operand
-        if operand.placements == target.placements
-        else operand.redistribute(None, placements)
-    )
 
 
 def check_unchanged(op: Op, view: Spec, result: Spec) -> None:

@@ -117,12 +117,13 @@ def test_a_random_fill_leaves_view_and_base_agreeing(world):
 
 
 @on_ranks(3)
-def test_partial_holds_what_it_can(world):
+def test_writes_into_partial(world):
     plain = world.numbered(6, 4)
     x = world.place(plain, [Partial()])
     for t in (x, plain):
         t[1] = 5
         t[2:4].mul_(2)
+        t[2:5].add_(1)
     assert_same(x, plain)
 
 
@@ -133,7 +134,6 @@ def test_partial_holds_what_it_can(world):
         "overlap across ranks": (lambda t: t.unfold(0, 3, 1).add_(1), "overlaps itself"),
         "expanded": (lambda t: t[1].expand(3, 4).mul_(2), "more than one element"),
         "shifted copy": (lambda t: t[1:].copy_(t[:-1]), "some elements of the input"),
-        "not linear": (lambda t: t[2:5].add_(1), "placement changes"),
     },
 )
 def test_a_refused_write_changes_nothing(world, case):
@@ -187,14 +187,14 @@ def test_a_view_that_outlives_disable_raises_and_then_recovers(world):
 
 
 @on_ranks(2)
-def test_a_write_through_a_local_view_lands_or_raises(world):
+def test_a_write_through_a_local_view_lands(world):
     plain = world.numbered(4, 8)
     x = world.place(plain, [Shard(0)])
     torch.nn.init.eye_(x[:, :4]), torch.nn.init.eye_(plain[:, :4])
     assert_same(x, plain)
     index, rows = torch.tensor([0, 3], device=world.device), world.numbered(2, 4)
-    with pytest.raises(RuntimeError, match="placement"):
-        x[:, :4].index_add_(0, *(world.place(t, [Replicate()]) for t in (index, rows)))
+    x[:, :4].index_add_(0, *(world.place(t, [Replicate()]) for t in (index, rows)))
+    plain[:, :4].index_add_(0, index, rows)
     assert_same(x, plain)
 
 
@@ -210,10 +210,10 @@ def test_ranks_agree_when_only_one_has_to_copy(world):
     local = world.numbered(1 - world.rank, 3, 2).transpose(1, 2)
     x = DTensor.from_local(local, world.mesh(), [Shard(0)], shape=(1, 2, 3), stride=(6, 3, 1))
     operand = world.place(world.numbered(1, 6), [Shard(1)])
-    view = x.view(1, 6)
-    with Collectives() as sent, pytest.raises(RuntimeError, match="placement changes"):
-        view.add_(operand)
-    assert sent.count == 0
+    x.view(1, 6).add_(operand)
+    assert_same(
+        x, world.numbered(1, 3, 2).transpose(1, 2) + world.numbered(1, 2, 3), geometry=False
+    )
 
 
 @on_ranks(2)

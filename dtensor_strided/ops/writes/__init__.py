@@ -1,0 +1,1 @@
+"""Indexed writes, and the in-place ops that torch cannot run on their targets."""

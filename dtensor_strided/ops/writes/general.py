@@ -1,0 +1,126 @@
+"""The rule for any in-place or out= op that torch cannot run on its targets' placements.
+
+It computes the result and stores it back, in the first of three ways that applies:
+
+1. An elementwise op runs on the target's own shard, once its operands are placed like it.
+2. If the op has an out-of-place form with a sharding rule, torch computes that.
+3. Every rank gathers the operands, and runs the op on plain tensors.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ..._torch.core import _op_dispatcher, _pytree
+from ..._torch.patches import Op, handler_of
+from ...errors import StridedError
+from ...runtime import specs
+from .operands import broadcast_dims, overwrite, piece_beside, tensors_in, whole
+from .refusals import stock_plan
+
+aten = torch.ops.aten
+
+
+def write(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> None:
+    if not specs.in_mesh(targets[0]._spec):
+        return
+    if _is_elementwise(op, args, kwargs, targets):
+        local_args, local_kwargs = _pytree.tree_map_only(
+            torch.Tensor, lambda operand: piece_beside(op, operand, targets[0]), (args, kwargs)
+        )
+        op(*local_args, **local_kwargs)
+    elif results := _out_of_place(op, args, kwargs, targets):
+        _store(op, targets, results)
+    else:
+        write_gathered(op, args, kwargs, targets)
+
+
+def write_gathered(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> None:
+    if not specs.in_mesh(targets[0]._spec):
+        return
+    copies: dict[int, Any] = dict.fromkeys(map(id, targets))
+
+    def gather(tensor: DTensor) -> torch.Tensor:
+        if id(tensor) not in copies:
+            return whole(op, tensor)
+        if copies[id(tensor)] is None:
+            copies[id(tensor)] = whole(op, tensor).clone()
+        return copies[id(tensor)]
+
+    def allocate(out: DTensor) -> torch.Tensor:
+        copies[id(out)] = out._local_tensor.new_empty(out.shape)
+        return copies[id(out)]
+
+    plain_args, inputs = _pytree.tree_map_only(DTensor, gather, (args, _inputs(op, kwargs)))
+    outs = _pytree.tree_map_only(DTensor, allocate, {name: kwargs[name] for name in out_names(op)})
+    op(*plain_args, **inputs, **outs)
+    _store(op, targets, [copies[id(target)] for target in targets])
+
+
+@functools.cache
+def out_names(op: Op) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
+
+
+def _store(op: Op, targets: list[DTensor], results: list[torch.Tensor]) -> None:
+    for target, result in zip(targets, results, strict=True):
+        if result.shape != target.shape:
+            raise StridedError(
+                f"{op} cannot resize a DTensor from {tuple(target.shape)} to {tuple(result.shape)}"
+            )
+    for target, result in zip(targets, results, strict=True):
+        overwrite(op, target, result)
+
+
+def _is_elementwise(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> bool:
+    """Of these, only a copy means the same on the shares of a Partial target as on their sum."""
+    target, inputs = targets[0], tensors_in((args, _inputs(op, kwargs)))
+    if len(targets) > 1 or any(broadcast_dims(target.shape, t.shape) is None for t in inputs):
+        return False
+    if op is aten.copy_.default:
+        return args[1].dtype == target.dtype or not (_is_partial(target) and _is_partial(args[1]))
+    return (
+        torch.Tag.pointwise in op.tags
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and not _is_partial(target)
+        and torch.broadcast_shapes(*(t.shape for t in inputs)) == target.shape
+    )
+
+
+def _out_of_place(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> list[torch.Tensor]:
+    """The results, or none if the op has no such form that gives them."""
+    functional, kwargs = _functional_form(op), _inputs(op, kwargs)
+    if functional is None or not any(isinstance(t, DTensor) for t in tensors_in((args, kwargs))):
+        return []
+    call = _op_dispatcher.unwrap_to_op_info(functional, args, kwargs)
+    if handler_of(functional) is None and stock_plan(call) is None:
+        return []
+    results = tensors_in(functional(*args, **kwargs))
+    # A target of another type may change what the op computes, or be one that it refuses.
+    found, wanted = ([(t.shape, t.dtype) for t in tensors] for tensors in (results, targets))
+    return results if found == wanted else []
+
+
+@functools.cache
+def _functional_form(op: Op) -> Op | None:
+    """The op that takes the same inputs and writes to none. A random op is given none."""
+
+    def inputs(op: Op) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
+
+    name = op.overloadpacket.__name__.removesuffix("_")
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    if packet is None or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    forms = (getattr(packet, overload) for overload in packet.overloads())
+    return next((f for f in forms if not f._schema.is_mutable and inputs(f) == inputs(op)), None)
+
+
+def _inputs(op: Op, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name not in out_names(op)}
+
+
+def _is_partial(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements)

@@ -1,0 +1,119 @@
+"""Decides which writes torch runs, and which are served here.
+
+Torch's C++ dispatch calls into Python when it meets a kind of call for the first time. Given a
+plan, it caches that and never asks again, so a write that torch can run costs nothing more. Given
+anything else, it takes that as the op's result.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ..._torch.core import (
+    PROPAGATE_ON_MISS,
+    DispatchKey,
+    OpInfo,
+    OutputSharding,
+    _clear_sharding_prop_cache,
+    _pytree,
+)
+from ..._torch.patches import Op, Patches
+from ...runtime.specs import Spec
+from ...tensor.ledger import record_writes
+from ...tensor.write_rules import written_tensors
+from . import general, indexed_ops
+from .operands import has_one_mesh, tensors_in
+from .refusals import is_refused, stock_plan
+
+# Returns the op's result, or NotImplemented to leave the call to torch.
+Server = Callable[[Op, Any, Any, OpInfo], Any]
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(PROPAGATE_ON_MISS, _on_miss)
+    patches.callback(is_refused.cache_clear)
+    _clear_sharding_prop_cache()  # It may hold plans that corrupt their targets.
+
+
+def _on_miss(
+    stock: Any, dispatcher: Any, op: Op, args: Any, kwargs: Any, call: OpInfo, try_cache: bool
+) -> Any:
+    if (serve := _server_of(op)) is None:
+        return stock(dispatcher, op, args, kwargs, call, try_cache)
+    if (result := serve(op, args, kwargs, call)) is NotImplemented:
+        return stock(dispatcher, op, args, kwargs, call, True)  # Its plan is cached in Python now.
+    record_writes(written_tensors(op, args, kwargs))
+    return result
+
+
+@functools.cache
+def _server_of(op: Op) -> Server | None:
+    if op in indexed_ops.WRITES:
+        return indexed_ops.serve_write
+    if op in indexed_ops.READS:
+        return indexed_ops.serve_read
+    writes_values = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
+    if writes_values and (op._schema.name.endswith("_") or general.out_names(op)):
+        return _serve_other_write
+    return None
+
+
+def _serve_other_write(op: Op, args: Any, kwargs: Any, call: OpInfo) -> Any:
+    targets, plan = written_tensors(op, args, kwargs), stock_plan(call)
+    if plan is None:
+        # An op from elsewhere may be a collective, and torch decomposes a composite one.
+        is_composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+        is_left_to_torch = op.namespace != "aten" or is_composite
+    else:
+        is_left_to_torch = (
+            _is_keyed_by_outs(op, call)
+            and _keeps_placements(_returned(op, args, kwargs), plan)
+            and _moves_only_inputs(args, targets, plan)
+        )
+    if is_left_to_torch or not targets or not has_one_mesh((args, kwargs)):
+        return NotImplemented
+    general.write(op, args, kwargs, targets)
+    return _returned(op, args, kwargs)
+
+
+def _is_keyed_by_outs(op: Op, call: OpInfo) -> bool:
+    """If not, torch would use the plan that it caches now for any other `out` too."""
+    assert call.schema is not None
+    info = call.schema.schema_info
+    return set(general.out_names(op)).issubset((info and info.static_kwargkey) or ())
+
+
+def _keeps_placements(returned: Any, plan: OutputSharding) -> bool:
+    """Torch relabels a target with what it planned. That harms none that is empty."""
+    pairs = zip(tensors_in(returned), _pytree.tree_leaves(plan.output_spec), strict=False)
+    return all(
+        target.placements == spec.placements if target.shape == spec.shape else target.numel() == 0
+        for target, spec in pairs
+        if isinstance(target, DTensor) and spec is not None
+    )
+
+
+def _moves_only_inputs(args: Any, targets: list[DTensor], plan: OutputSharding) -> bool:
+    """Torch would write to a copy of a target, and divide whole numbers to make shares of them."""
+    if plan.redistribute_schema is None:
+        return True
+    leaves = _pytree.tree_leaves(plan.redistribute_schema.args_schema)
+    planned = [leaf for leaf in leaves if isinstance(leaf, Spec)]
+    for operand, spec in zip(tensors_in(args), planned, strict=False):
+        if isinstance(operand, DTensor) and operand.placements != spec.placements:
+            is_whole = not (operand.is_floating_point() or operand.is_complex())
+            if is_whole and any(placement.is_partial() for placement in spec.placements):
+                return False
+            if any(operand is target for target in targets):
+                return False
+    return True
+
+
+def _returned(op: Op, args: Any, kwargs: Any) -> Any:
+    if not op._schema.returns:
+        return None
+    returned = tuple(kwargs[name] for name in general.out_names(op)) or args[:1]
+    return returned if len(returned) > 1 else returned[0]
