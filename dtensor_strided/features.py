@@ -66,6 +66,10 @@ FEATURES = (
     Feature("DTensor views", "core", "ops.table:install"),
     Feature("mean losses", "core", "extras.losses:install"),
     Feature("CUDA graphs", "core", "extras.cuda_graphs:install"),
+    Feature("complete keys for torch's plans", "core", "extras.cache_keys:install"),
+    Feature("rehearsal of torch's plans", "core", "extras.rehearsal:install"),
+    Feature("gradients of determinants", "core", "extras.determinants:install"),
+    Feature("gathering conjugates", "core", "extras.conjugates:install"),
     Feature("registered subclasses", "core", "extras.subclasses:install"),
     Feature(
         "loss_parallel",
