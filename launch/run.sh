@@ -12,6 +12,7 @@ usage: launch/run.sh COMMAND [ARGS]
   bench [NAMES] [--update-docs]  the benchmarks, or the named ones; --help lists them
   fuzz [ARGS]                    launch/fuzz.py
   gpu [ARGS]                     every check that needs a GPU, and a report
+  sweep [ARGS]                   launch/sweep.py: every op of PyTorch's OpInfo table
   lint                           ruff and mypy
   python [ARGS]                  the venv's Python
 
@@ -65,6 +66,7 @@ run_demo() { torchrun launch/demo.py "$@"; }
 run_bench() { exec "$python" launch/benchmark.py "$@"; }
 run_fuzz() { exec "$python" launch/fuzz.py "$@"; }
 run_gpu() { exec "$python" launch/gpu_report.py "$@"; }
+run_sweep() { exec "$python" launch/sweep.py "$@"; }
 run_python() { exec "$python" "$@"; }
 
 run_test() {
@@ -90,7 +92,7 @@ run_lint() {
 }
 
 case ${1:-} in
-    demo | test | bench | fuzz | gpu | lint | python)
+    demo | test | bench | fuzz | gpu | sweep | lint | python)
         set_up >&2
         "run_$1" "${@:2}"
         ;;
