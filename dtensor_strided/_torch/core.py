@@ -39,6 +39,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._op_schema import OpInfo, OpSchema, OutputSharding, RuntimeSchemaInfo
 from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor._redistribute import (
+    _FlattenedTransformInfo,
     _get_flattened_mesh_by_layout_impl,
     redistribute_local_tensor,
 )
@@ -113,6 +114,9 @@ OBSERVE_REDISTRIBUTION = Hook(
 EXPLICIT_REDISTRIBUTION = Hook(f"{_TENSOR}._utils:ExplicitRedistributionContext._local")
 FLATTENED_MESH = Hook(
     f"{_TENSOR}._redistribute:_get_flattened_mesh_by_layout_impl", "mesh, mesh_dims"
+)
+MERGE_COLLECTIVES = Hook(
+    f"{_TENSOR}._redistribute:_optimize_transform_infos", "transform_infos, ..."
 )
 IS_IN_MESH = Hook(f"{_MESH}._is_current_rank_part_of_mesh", "self")
 ROOT_MESH = Hook(f"{_MESH}._get_root_mesh", "self")
