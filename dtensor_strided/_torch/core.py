@@ -10,6 +10,7 @@ from torch._C import (  # type: ignore[attr-defined]
     DisableTorchFunctionSubclass,
     DispatchKey,
     DispatchKeySet,
+    _clear_DTensor_sharding_propagator_cache,
     _current_autograd_node,
     _current_graph_task_id,
     _dispatch_get_registrations_for_dispatch_key,
@@ -29,6 +30,7 @@ from torch._guards import detect_fake_mode
 from torch._library.fake_class_registry import maybe_unwrap_fake_script_object
 from torch._logging import LazyString
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed import config as distributed_config

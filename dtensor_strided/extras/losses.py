@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from .._torch.core import redistribute_local_tensor
 from .._torch.losses import LEAVE_LOSS_PARALLEL
 from .._torch.patches import Op, Patches, handler_tables, untraced
+from ..ops.statistics.pending import settle
 from ..runtime.fallbacks import composite_ops, decompose, run_stock
 from ..runtime.specs import with_placements
 from ..tensor.wrapper import wrap
@@ -72,7 +73,7 @@ def _loss(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         a.name: args[at] if at < len(args) else a.default_value for at, a in enumerate(schema)
     }
     if named["reduction"] != _MEAN or all(map(_is_whole, args)):
-        return run_stock(op, args, kwargs)
+        return settle(run_stock(op, args, kwargs))
     dtype = named["self"].dtype
     # A sum may overflow float16 where the mean would not.
     named = {

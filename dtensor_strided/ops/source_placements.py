@@ -15,7 +15,7 @@ def note_placements(source: DTensor) -> None:
         node.metadata[__name__, source.output_nr] = source._spec  # type: ignore[index]
 
 
-def noted_spec(node_name: str) -> Spec | None:
+def noted_spec(node_name: str | tuple[str, ...]) -> Spec | None:
     """The spec of the forward source, if a node of that name is what is running."""
     node = _current_autograd_node()
     if node is None or not node.name().startswith(node_name):

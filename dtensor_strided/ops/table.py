@@ -13,26 +13,31 @@ from . import (
     joins,
     reinterpret,
     scatter,
+    statistics,
     views,
     windows,
 )
 from .writes import indexed_ops, kron, plain_operands, routing
+from .statistics import batch_norm
 
 # These are given tied views as they are, since a view needs no values.
 _VIEW_FAMILIES = (derived, views, as_strided, reinterpret)
+# So are these, which write to operands that their schemas do not declare.
+_SILENT_WRITERS = (batch_norm,)
 # These are given ordinary DTensors, and what their ops write is recorded for them.
 _OTHER_FAMILIES = (
     fills,
     indexed_ops,
     joins,
     scatter,
+    statistics,
     windows,
 )
 
 
 def handlers() -> dict[Op, Handler]:
     table: dict[Op, Handler] = {}
-    for family in _VIEW_FAMILIES:
+    for family in _VIEW_FAMILIES + _SILENT_WRITERS:
         table |= {op: takes_tied_views(handler) for op, handler in family.handlers().items()}
     for family in _OTHER_FAMILIES:
         for op, handler in family.handlers().items():
@@ -47,4 +52,5 @@ def install(patches: Patches) -> None:
     plain_operands.install(patches)
     kron.install(patches)
     patches.handle(handlers())
+    statistics.install(patches)
     patches.callback(policy.forget_warnings)

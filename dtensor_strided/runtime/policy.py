@@ -40,9 +40,16 @@ def apply_policy(message: Callable[[], str]) -> None:
     policy = settings().communication
     if policy == "raise":
         raise StridedError(f'{message()} (communication="raise")')
-    if policy == "warn" and str(site := call_site()) not in _warned:
+    if policy == "warn":
+        warn_once("communication", message)
+
+
+def warn_once(topic: str, message: Callable[[], str]) -> None:
+    """Warns of a topic once for each line of the user's."""
+    site = call_site()
+    if (key := f"{topic} at {site}") not in _warned:
         warnings.warn(message(), stacklevel=site.stacklevel)
-        _warned.add(str(site))
+        _warned.add(key)
 
 
 def forget_warnings() -> None:

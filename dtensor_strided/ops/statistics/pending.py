@@ -1,0 +1,131 @@
+"""Statistics whose reduction over ranks is still pending.
+
+`item()` never communicates, since one rank often calls it alone, so on a `Partial` it gives this
+rank's share. `keep_sharded` warns of that. `domain_parallel` finishes a reduction to one number at
+once, and any other before it is broadcast.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..._torch import core
+from ..._torch.core import (
+    DTensorSpec,
+    OutputSharding,
+    _clear_DTensor_sharding_propagator_cache,
+    _pytree,
+)
+from ..._torch.patches import Handler, Op, Patches, untraced
+from ...runtime import specs
+from ...runtime.fallbacks import decompose, run_stock
+from ...runtime.policy import warn_once
+from ...settings import settings
+from .calls import placed, settled
+
+aten = torch.ops.aten
+_WARNING = (
+    "This DTensor is {}, so item() gives this rank's share and not the total. Call "
+    "full_tensor() first, on every rank. With enable(domain_parallel=True), a reduction to one "
+    "number does that by itself."
+)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(core.PROPAGATE_ON_MISS, _on_miss)
+    _clear_DTensor_sharding_propagator_cache()
+
+
+def handlers() -> dict[Op, Handler]:
+    return {
+        aten._local_scalar_dense.default: _item,
+        **dict.fromkeys([aten.item.default, aten.is_nonzero.default], decompose),
+    }
+
+
+def settle(results: Any) -> Any:
+    """Under `domain_parallel`, finishes the reduction of each result that is one number."""
+    if not settings().domain_parallel:
+        return results
+    if isinstance(results, list | tuple):
+        return type(results)(map(settle, results))
+    if isinstance(results, DTensor) and _is_pending_number(results._spec):
+        return placed(results, settled(results.placements))
+    return results
+
+
+def _on_miss(
+    stock: Any, dispatcher: Any, op: Op, args: Any, kwargs: Any, call: Any, try_cache: bool
+) -> Any:
+    """Finds the calls of any op that need a reduction finished, at no cost to other calls.
+
+    Torch caches a sharding and never asks again, but returns anything else as the op's result.
+    Its cache outlasts a change of settings, so these calls stay out of it at every level.
+    """
+    if op._schema.is_mutable or op.is_view or not _has_large_operand(call):
+        return stock(dispatcher, op, args, kwargs, call, try_cache)
+    broadcast = _broadcast_shares(args) if torch.Tag.pointwise in op.tags else ()
+    if broadcast and settings().domain_parallel:
+        done = [
+            placed(t, settled(t.placements)) if at in broadcast else t for at, t in enumerate(args)
+        ]
+        return op(*done, **kwargs)
+    sharding = stock(dispatcher, op, args, kwargs, call, True)
+    if not isinstance(sharding, OutputSharding):
+        return sharding
+    if not (broadcast or any(map(_is_pending_number, _pytree.tree_leaves(sharding.output_spec)))):
+        return sharding
+    call.output_sharding = sharding
+    results = dispatcher._dispatch_get_local_results_slow_path(op, args, call)
+    return settle(dispatcher.wrap(results, sharding.output_spec))
+
+
+def _broadcast_shares(args: tuple[Any, ...]) -> list[int]:
+    """The pending operands that are broadcast along another's sharded dim, as in `x / x.sum(0)`.
+
+    Torch may gather that other operand instead of reducing these, and leave all the result pending.
+    """
+    tensors = {at: arg for at, arg in enumerate(args) if isinstance(arg, DTensor)}
+    return [at for at, t in tensors.items() if any(_spreads_over(t, u) for u in tensors.values())]
+
+
+def _spreads_over(small: DTensor, large: DTensor) -> bool:
+    for own, other in zip(small.placements, large.placements, strict=False):
+        if own.is_partial() and (dim := specs.shard_dim(other)) is not None:
+            dim += small.ndim - large.ndim
+            if dim < 0 or statically_known_true(small.shape[dim] == 1):
+                return True
+    return False
+
+
+def _has_large_operand(call: Any) -> bool:
+    """Arithmetic on pending numbers is no reduction, and stays pending."""
+    operands = (spec for spec in call.flat_args_schema if isinstance(spec, DTensorSpec))
+    return any(spec.is_sharded() or not _is_one(spec) for spec in operands)
+
+
+def _is_pending_number(spec: Any) -> bool:
+    return (
+        isinstance(spec, DTensorSpec)
+        and _is_one(spec)
+        and any(p.is_partial() for p in spec.placements)
+    )
+
+
+def _is_one(spec: DTensorSpec) -> bool:
+    return statically_known_true(math.prod(spec.shape) == 1)
+
+
+@untraced
+def _item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    (number,), now = args, settings()
+    if number._spec.is_replicated() and specs.in_mesh(number._spec):
+        return op(number._local_tensor)
+    if now.keep_sharded or now.domain_parallel:
+        pairs = zip(number.placements, number.device_mesh.shape, strict=True)
+        if pending := [placement for placement, n in pairs if placement.is_partial() and n > 1]:
+            warn_once("pending", lambda: _WARNING.format(repr(pending[0])))
+    return run_stock(op, args, kwargs)

@@ -1,0 +1,210 @@
+"""Batch, group and instance norm."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard, distribute_module
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import dtensor_strided as ds
+from tests.cases import stock, table
+from tests.compiler.common import compiled
+from tests.harness import on_ranks
+
+from .common import LEVELS, Sent, assert_close, placings, random, replicated, with_gradients
+
+aten = torch.ops.aten
+NORMS = {
+    "batch": lambda x, w, b, m, v: F.batch_norm(x, m, v, w, b, training=True, momentum=0.3),
+    "batch, bare": lambda x, *_: F.batch_norm(x, None, None, training=True),
+    "batch, eval": lambda x, w, b, m, v: F.batch_norm(x, m, v, w, b),
+    "group": lambda x, w, b, *_: F.group_norm(x, 2, w, b),
+    "group, bare": lambda x, *_: F.group_norm(x, 1),
+    "instance": lambda x, w, b, m, v: F.instance_norm(x, m, v, w, b),
+    "instance, eval": lambda x, w, b, m, v: F.instance_norm(x, m, v, w, b, use_input_stats=False),
+}
+
+
+def operands(world, size, placements, mesh=None, dtype=torch.float64, layout=torch.preserve_format):
+    """The input, weight, bias and running statistics: sharded, and plain."""
+    x = random(world, *size, dtype=dtype).to(memory_format=layout).requires_grad_()
+    rest = [random(world, size[1], grad=at < 2, dtype=dtype) for at in range(4)]
+    rest[3].abs_()
+    return [world.place(x, placements, mesh), *(replicated(world, t, mesh) for t in rest)], [
+        x,
+        *rest,
+    ]
+
+
+def check(norm, placed, plain, label, order=1, run=None, **tolerances):
+    got = with_gradients(run or norm, placed, order)
+    want = with_gradients(norm, plain, order)
+    assert_close([got, placed[3:]], [want, plain[3:]], label, **tolerances)
+    return got
+
+
+@on_ranks(3, 4)
+@table("level", LEVELS)
+def test_values_gradients_and_running_statistics(world, level):
+    ds.enable(**level)
+    for size in [(1, 4, 7), (4, 6, 2, 5)]:
+        for placements, mesh in placings(world, len(size)):
+            for name, norm in NORMS.items():
+                check(norm, *operands(world, size, placements, mesh), f"{name} {size} {placements}")
+
+
+@on_ranks(3)
+def test_second_gradients(world):
+    ds.enable(domain_parallel=True)
+    for placement in (Shard(0), Shard(1), Shard(2), Replicate()):
+        for name, norm in NORMS.items():
+            check(norm, *operands(world, (2, 4, 4, 3), [placement]), f"{name} {placement}", order=2)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("order", [1, 2])
+def test_traffic_does_not_grow_with_the_image(world, order):
+    ds.enable(domain_parallel=True)
+    for name, norm in NORMS.items():
+        counts = []
+        for height in (301, 601):
+            placed, _ = operands(world, (2, 4, height, 3), [Shard(2)])
+            with Sent() as sent:
+                found = with_gradients(norm, placed, order)
+            assert [results[0].placements for results in found] == [(Shard(2),)] * (order + 1), name
+            counts.append(sent.elements)
+        assert counts[0] == counts[1] < 1000, name
+
+
+@on_ranks(2)
+def test_the_default_level_gives_torchs_own_results(world):
+    for placement in (Shard(0), Shard(1), Shard(2), Replicate()):
+        for name, norm in NORMS.items():
+            placed, _ = operands(world, (2, 4, 6), [placement])
+            order = 0 if "group" in name else 1  # Torch 2.13 has no rule for its gradient.
+            with stock():
+                want = with_gradients(norm, copy.deepcopy(placed), order)
+            got = with_gradients(norm, placed, order)
+            for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
+                assert ours.placements == theirs.placements, (name, placement)
+                assert torch.equal(ours.to_local(), theirs.to_local()), (name, placement)
+
+
+@on_ranks(3)
+@table("level", LEVELS)
+def test_views_of_running_statistics_see_the_update(world, level):
+    def program(x, weight, bias, table):
+        held = table[1:7]
+        held.sum()
+        for _ in range(2):  # The second write must not spoil what the first call saved.
+            x = F.batch_norm(x, table[:4], table[4:].mul_(1), weight, bias, training=True)
+        return x, held * 1, table
+
+    def direct(x, weight, bias, mean):
+        held = mean[1:]
+        held.sum()
+        F.batch_norm(x, mean, torch.ones_like(mean), weight, bias, training=True)
+        return held * 1
+
+    ds.enable(**level)
+    for placement in (Shard(1), Shard(2)):
+        placed, plain = operands(world, (2, 4, 5), [placement])
+        for run, length in ((program, 8), (direct, 4)):
+            stats = random(world, length).abs()
+            got = with_gradients(run, [*placed[:3], world.place(stats, [Shard(0)])], 0)
+            assert_close(got, with_gradients(run, [*plain[:3], stats], 0), run.__name__)
+
+
+@on_ranks(3)
+def test_a_mean_that_dwarfs_the_spread(world):
+    ds.enable(domain_parallel=True)
+    plain = random(world, 2, 4, 500, dtype=torch.float32) + 1e4
+    for name in ("batch, bare", "group, bare"):
+        got = NORMS[name](world.place(plain, [Shard(2)]))
+        assert_close(got, NORMS[name](plain.double()).float(), name, rtol=0, atol=1e-3)
+
+
+@on_ranks(2)
+def test_channels_last_inference_mode_and_checkpointing(world):
+    ds.enable(domain_parallel=True)
+    for name, norm in NORMS.items():
+        for dim in (0, 2):
+            placed, plain = operands(world, (2, 4, 5, 3), [Shard(dim)], layout=torch.channels_last)
+            ((output,), _) = check(norm, placed, plain, name)
+            with torch.inference_mode():
+                got, want = norm(*placed), norm(*plain)
+            assert_close([got, placed[3:]], [want, plain[3:]], name)
+            assert output.stride() == got.stride() == want.stride(), name
+            assert got.placements == (Shard(dim),), name
+    norm = NORMS["group"]
+    check(
+        norm, placed, plain, "checkpoint", run=lambda *a: checkpoint(norm, *a, use_reentrant=False)
+    )
+
+
+@on_ranks(3)
+def test_modules_under_autocast_and_called_twice(world):
+    ds.enable(domain_parallel=True)
+    makers = [
+        nn.BatchNorm1d(4, momentum=None),
+        nn.GroupNorm(2, 4),
+        nn.InstanceNorm1d(4, affine=True),
+    ]
+    for plain in (module.to(world.device) for module in makers):
+        module = distribute_module(copy.deepcopy(plain), world.mesh())
+        x = random(world, 2, 4, 20, grad=True, dtype=torch.bfloat16)
+        found = []
+        for run, operand in ((module, world.place(x, [Shard(2)])), (plain, x)):
+            with torch.autocast(world.device, torch.bfloat16):
+                output = run(operand) + run(operand * 2)
+            found.append([output, torch.autograd.grad(output.sin().sum(), [operand, run.weight])])
+            found[-1].append(list(run.buffers()))
+        assert_close(*found, plain, rtol=0.05, atol=0.1)
+
+
+@on_ranks(2)
+def test_plain_parameters_need_implicit_replication(world):
+    ds.enable(domain_parallel=True)
+    placed, plain = operands(world, (2, 4, 5), [Shard(2)])
+    mixed = [placed[0], *(t.detach().clone() for t in plain[1:])]
+    with Sent() as sent, pytest.raises(RuntimeError, match="mixed torch.Tensor and DTensor"):
+        NORMS["batch"](*mixed)
+    assert sent.count == 0
+    with implicit_replication():
+        check(NORMS["batch"], mixed, plain, "implicit", order=0)
+
+
+@on_ranks(3)
+@table("level", LEVELS)
+def test_the_ops_of_other_backends(world, level):
+    """They never reach their kernels, so a CPU can run them."""
+    variants = [
+        lambda *tensors: aten.cudnn_batch_norm(*tensors, True, 0.3, 1e-5)[0],
+        lambda *tensors: aten.miopen_batch_norm(*tensors, True, 0.3, 1e-5)[0],
+        lambda *tensors: aten._native_batch_norm_legit(*tensors, True, 0.3, 1e-5)[0],
+        lambda *tensors: aten._batch_norm_with_update(*tensors, 0.3, 1e-5)[0],
+    ]
+    ds.enable(**level)
+    for at, variant in enumerate(variants):
+        check(NORMS["batch"], *operands(world, (2, 4, 5), [Shard(2)]), at, run=variant)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled(world, backend):
+    def program(x, *rest):
+        return NORMS["group"](NORMS["batch"](x, *rest).sin(), *rest), F.instance_norm(x)
+
+    def in_eval(*tensors):
+        return NORMS["batch, eval"](*tensors)
+
+    ds.enable(domain_parallel=True)
+    for function in (program, in_eval):
+        placed, plain = operands(world, (2, 4, 4), [Shard(2)])  # The last rank has nothing.
+        found = check(function, placed, plain, backend, run=compiled(function, backend))
+        assert found[0][0].placements == (Shard(2),)
