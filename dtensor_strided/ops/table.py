@@ -17,8 +17,8 @@ from . import (
     views,
     windows,
 )
-from .writes import indexed_ops, kron, plain_operands, routing
 from .statistics import batch_norm
+from .writes import indexed_ops, kron, plain_operands, routing
 
 # These are given tied views as they are, since a view needs no values.
 _VIEW_FAMILIES = (derived, views, as_strided, reinterpret)
