@@ -1,6 +1,7 @@
-"""The one place that chooses how a view, and the gradient of its source, are placed."""
+"""The one place that chooses how views, their gradients and resized copies are placed."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -12,13 +13,18 @@ from ..runtime import specs
 from ..runtime.specs import Placements, moved, shard_dim
 from ..settings import settings
 from ..sharding.layout import Layout
+from ..sharding.plan.following import following_sharding, unambiguous
+from ..sharding.plan.ownership import Cut, Sharding
 from ..sharding.plan.request import Sharded
 from ..sharding.plan.strategy import local_sharding, nearest_sharding
 
 aten = torch.ops.aten
 
+_UNFOLD = aten.unfold.default
+
 
 def view_placements(
+    op: Op,
     source: Sharded,
     placements: Placements,
     targets: Sequence[Layout],
@@ -30,14 +36,67 @@ def view_placements(
     `usual` are the placements that torch would give them, unless it refuses the op.
     """
     now = settings()
+    if now.domain_parallel and source.sharding.cuts:
+        chosen = [
+            # The dim that `unfold` adds is inside one window, however far that reaches.
+            _following(source, target, placements, range(target.ndim - (op is _UNFOLD)), offered)
+            for target, offered in zip(targets, usual or repeat(None), strict=False)
+        ]
+        return usual if usual == chosen else chosen
     if usual is not None and (usual_is_local or not (now.keep_sharded or now.domain_parallel)):
         return usual
     return [own_placements(source, target, placements) for target in targets]
 
 
 def own_placements(root: Sharded, target: Layout, placements: Placements) -> Placements:
-    """Sharded whenever there is a dim to shard, and local if any placement is."""
-    sharding = local_sharding(root, target) or nearest_sharding(root, target)
+    """Below `domain_parallel`: sharded if any dim can be, and local if any placement is."""
+    if settings().domain_parallel:
+        return _following(root, target, placements, range(target.ndim), None)
+    return _cut_as(local_sharding(root, target) or nearest_sharding(root, target), placements)
+
+
+def resized_placements(
+    placements: Placements, mesh: Sequence[int], before: Sequence[int], after: Sequence[int]
+) -> Placements:
+    """For a new tensor of size `after`: each shard stays on its dim, if that has rows enough."""
+    rows, cuts = list(after), []
+    for mesh_dim, placement in enumerate(placements):
+        if (dim := shard_dim(placement)) is None:
+            continue
+        if before[dim] == after[dim]:
+            cuts.append(Cut(mesh_dim, dim, getattr(placement, "split_factor", 1)))
+        elif rows[dim] >= mesh[mesh_dim]:
+            cuts.append(Cut(mesh_dim, dim))
+            rows[dim] //= mesh[mesh_dim]
+    sharding = unambiguous(Sharding(tuple(mesh), tuple(cuts)), Layout.contiguous(after))
+    return _cut_as(sharding, placements)
+
+
+def _following(
+    root: Sharded,
+    target: Layout,
+    placements: Placements,
+    dims: Sequence[int],
+    usual: Placements | None,
+) -> Placements:
+    """Each shard stays on the dim that it was on. Of the ways to cut that, a local one is best."""
+    following = following_sharding(root, target, dims)
+    wanted = {cut.mesh_dim: cut.dim for cut in following.cuts}
+    # Addresses do not show where a dim with one index went, so any answer will do for those.
+    judged = [cut.mesh_dim for cut in root.sharding.cuts if root.layout.size[cut.dim] > 1]
+
+    def follows(choice: Placements) -> bool:
+        return all(shard_dim(choice[mesh_dim]) == wanted.get(mesh_dim) for mesh_dim in judged)
+
+    if usual is not None and follows(usual):
+        return usual
+    if len(wanted) == len(judged) and (local := local_sharding(root, target)):
+        following = local if follows(_cut_as(local, placements)) else following
+    return _cut_as(following, placements)
+
+
+def _cut_as(sharding: Sharding, placements: Placements) -> Placements:
+    """`placements`, with the cuts of `sharding` in place of their shards."""
     cuts = {cut.mesh_dim: specs.shard(cut.dim, cut.split_factor) for cut in sharding.cuts}
     return tuple(
         cuts.get(mesh_dim, p if shard_dim(p) is None else Replicate())

@@ -119,7 +119,7 @@ def _plan(spec: Spec, op: Op, args: tuple[Any, ...]) -> ViewPlan:
     check_masks(spec, *layouts)
 
     usual = None if results is None else [result.placements for result in results]
-    chosen = view_placements(root, spec.placements, logical, usual, call is not None)
+    chosen = view_placements(op, root, spec.placements, logical, usual, call is not None)
     if chosen is not usual:
         results, call = None, None
     if call is not None:
