@@ -62,6 +62,8 @@ def _is_compiling(*args: Any, **kwargs: Any) -> bool:
 _DTENSOR = "torch.distributed.tensor"
 _DCP = "torch.distributed.checkpoint"
 
+# Installed only while that setting is on.
+DOMAIN_PARALLEL = Feature("domain_parallel", "costs", "extras.domain_parallel:install")
 FEATURES = (
     Feature("DTensor views", "core", "ops.table:install"),
     Feature("mean losses", "core", "extras.losses:install"),

@@ -9,14 +9,14 @@ from typing import get_args
 import torch
 
 from .errors import StridedError
-from .features import FEATURES
+from .features import DOMAIN_PARALLEL, FEATURES
 from .settings import Communication, Settings, state
 
 NEWEST_TESTED_TORCH = (2, 16)
 
 _lock = threading.RLock()
 _installed = ExitStack()
-_for_plain_tensors = ExitStack()
+_for_settings = ExitStack()
 
 
 class Restorer:
@@ -72,10 +72,13 @@ def _switch_to(wanted: Settings | None) -> None:
         before = state.current
         if wanted == before:
             return
+        if wanted and wanted.domain_parallel and (complaint := DOMAIN_PARALLEL.complaint()):
+            raise StridedError(complaint)
         if before is None:
             _install()
             state.period = object()
         elif wanted is None:
+            _for_settings.close()  # which lie on top of the others
             _installed.close()
             state.period = None
         state.current = wanted
@@ -100,9 +103,11 @@ def _follow_settings(settings: Settings | None) -> None:
     from .runtime.cache import clear_memo
 
     clear_memo()
-    _for_plain_tensors.close()
+    _for_settings.close()
     if settings and settings.plain_tensors:
-        as_strided_autograd.mend_plain_tensors(_for_plain_tensors.enter_context(Patches()))
+        as_strided_autograd.mend_plain_tensors(_for_settings.enter_context(Patches()))
+    if settings and settings.domain_parallel:
+        DOMAIN_PARALLEL.install(_for_settings.enter_context(Patches()))
 
 
 @cache

@@ -63,7 +63,7 @@ def spread(values: DTensor, window: Layout, base: Layout, like: Placements) -> D
 @untraced
 def _scatter(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     base, values, *rest = args
-    base, values = _as_dtensor(op, base, values), _as_dtensor(op, values, base)
+    base, values = as_dtensor(op, base, values), as_dtensor(op, values, base)
     viewing, spec = _SCATTERS[op], base._spec
     layout = specs.layout_in(spec)
     order = range(layout.ndim) if 0 in layout.stride else layout.order
@@ -133,7 +133,7 @@ def _write(spec: Spec, local: torch.Tensor, window: Layout, values: DTensor, add
     store(spec, plan, piece, local, add=add)
 
 
-def _as_dtensor(op: Op, tensor: torch.Tensor, other: Any) -> DTensor:
+def as_dtensor(op: Op, tensor: torch.Tensor, other: Any) -> DTensor:
     if isinstance(tensor, DTensor):
         if isinstance(other, DTensor) and other.device_mesh != tensor.device_mesh:
             raise RuntimeError(f"{op}: DTensor does not support cross-mesh operations")

@@ -10,9 +10,9 @@ from . import (
     as_strided_autograd,
     derived,
     fills,
-    joins,
     reinterpret,
     scatter,
+    shifts,
     statistics,
     views,
     windows,
@@ -28,8 +28,8 @@ _SILENT_WRITERS = (batch_norm,)
 _OTHER_FAMILIES = (
     fills,
     indexed_ops,
-    joins,
     scatter,
+    shifts,
     statistics,
     windows,
 )

@@ -45,7 +45,7 @@ _SINGLE = (
 )
 _DETACH = aten.detach.default
 # Their gradient ops are told the source's size, but not its placements.
-_NOTED = (aten.diagonal.default, aten.select.int, aten.slice.Tensor, aten.unfold.default)
+_NOTED = (aten.diagonal.default, aten.select.int, aten.slice.Tensor, aten.unfold.default, *SPLITS)
 # A method is quicker to call than its op.
 _METHODS = {
     getattr(aten, name).default: getattr(torch.Tensor, name)

@@ -1,4 +1,4 @@
-"""Pooling's gradient ops take the input, but only for its size.
+"""The gradient ops of pooling and padding take the input, but only for its size.
 
 Torch gives that a gradient of plain zeros, as large as the whole tensor, which DTensor refuses.
 """
@@ -18,12 +18,14 @@ _POOLS = (
     "_adaptive_avg_pool{}d",
     "adaptive_max_pool{}d",
 )
+_PADS = ("reflection_pad{}d", "replication_pad{}d")
 
 
 def install(patches: Patches) -> None:
-    for name in (pool.format(dims) for pool in _POOLS for dims in (2, 3)):
+    names = [pool.format(dims) for pool in _POOLS for dims in (2, 3)]
+    for name in names + [pad.format(dims) for pad in _PADS for dims in (1, 2, 3)]:
         op = getattr(torch.ops.aten, f"{name}_backward").default
-        patches.override_kernel(op, "PythonTLSSnapshot", _pool_backward)
+        patches.override_kernel(op, "PythonTLSSnapshot", _gradient_op)
 
 
 class _WithZeroGradient(torch.autograd.Function):
@@ -40,7 +42,7 @@ class _WithZeroGradient(torch.autograd.Function):
 
 
 @untraced
-def _pool_backward(
+def _gradient_op(
     stock: Callable[..., torch.Tensor], keyset: Any, grad: torch.Tensor, x: torch.Tensor, *args: Any
 ) -> torch.Tensor:
     if (
