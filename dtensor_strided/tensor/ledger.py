@@ -34,6 +34,7 @@ class Region(NamedTuple):
 
 class Ledger:
     __slots__ = ("_counter", "_version", "_watched", "own", "ties", "writes")
+    _version: int
 
     def __init__(self, own: torch.Tensor) -> None:
         self.ties: set[weakref.ref[Tie]] = set()
