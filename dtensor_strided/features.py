@@ -73,6 +73,7 @@ FEATURES = (
     Feature("gradients of determinants", "core", "extras.determinants:install"),
     Feature("gathering conjugates", "core", "extras.conjugates:install"),
     Feature("gathers on a flattened mesh", "core", "extras.flattened_gathers:install"),
+    Feature("scans", "core", "extras.scans:install"),
     Feature("registered subclasses", "core", "extras.subclasses:install"),
     Feature(
         "loss_parallel",
