@@ -28,7 +28,7 @@ class Cost(NamedTuple):
 
 
 def run(options: Options) -> str:
-    sizes = (MIB // 8,) if options.quick else (8 * MIB, 80 * MIB)
+    sizes = (MIB,) if options.quick else (8 * MIB, 80 * MIB)
     times = []
     for size in sizes:
         best = on_ranks(2, time_both, size // ROW_BYTES, 1 if options.quick else 6)[0]
