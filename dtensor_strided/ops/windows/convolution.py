@@ -16,7 +16,13 @@ from ...runtime.specs import Placements, Spec
 from ...sharding.plan.halos import Window
 from .calls import Call, memory_format_of, rehearse, serve, shortened
 from .pieces import Halo, Passage, Result
-from .placing import cut_dims, following, owned_ranges, whole_where_partial
+from .placing import (
+    as_stock_on_single_ranks,
+    cut_dims,
+    following,
+    owned_ranges,
+    whole_where_partial,
+)
 
 aten = torch.ops.aten
 
@@ -73,15 +79,15 @@ def _plan_forward(call: Call) -> _Forward:
     halo, changes = _geometry(call, size, result, fetches_input=True)
     held = Result.of(x, x.shape, inputs)
     me = specs.coordinate(x) or ()
+    biases = tuple(Shard(0) if p == Shard(1) else Replicate() for p in outputs)
     idle = result.is_empty or held.local_size is None or held.local_size[1] == 0
     return _Forward(
         Passage.of(x, inputs, memory_format, halo),
         Passage.of(weight, weights, memory_format_of(specs.layout_in(weight))),
-        bias
-        and Passage.of(bias, tuple(Shard(0) if p == Shard(1) else Replicate() for p in outputs)),
+        bias and Passage.of(bias, biases),
         not any(at for at, p in zip(me, outputs, strict=False) if p.is_partial()),
         None if idle else call.plain_arguments(groups=_local_groups(call, held), **changes),
-        result,
+        as_stock_on_single_ranks(result, call),
     )
 
 
@@ -116,7 +122,9 @@ def _plan_backward(call: Call) -> _Backward:
         Passage.of(x, inputs, x_format),
         Passage.of(weight, weights, weight_format),
         arguments,
-        tuple(result if wanted else None for result, wanted in zip(results, mask, strict=True)),
+        tuple(
+            as_stock_on_single_ranks(results[at], call, at) if mask[at] else None for at in range(3)
+        ),
     )
 
 

@@ -35,28 +35,38 @@ def following(
     return tuple(placements)
 
 
-def stock_result(call: Call) -> Spec:
-    """The first result, as torch's rule has it. Raises NotImplementedError if there is no rule."""
+def stock_result(call: Call, which: int = 0) -> Spec:
+    """A result as torch's rule has it. Raises if that refuses, or if there is none."""
     args = tuple(list(v) if isinstance(v, tuple) else v for v in call.named.values())
     sharding = sharding_propagator.propagate_op_sharding_non_cached(OpSchema(call.op, args, {}))
     found = sharding.output_spec
-    spec = found[0] if isinstance(found, Sequence) else found
+    spec = found[which] if isinstance(found, Sequence) else found
     assert spec is not None
     return spec
 
 
-def stock_placements(call: Call) -> Placements | None:
-    """What torch gives the result, at the levels that keep that and if it has a rule."""
+def stock_placements(call: Call, which: int = 0) -> Placements | None:
+    """What torch gives a result, at the levels that keep that and if it gives any."""
     if settings().domain_parallel:
         return None
     try:
-        spec = stock_result(call)
-    except NotImplementedError:
+        spec = stock_result(call, which)
+    except (RuntimeError, AssertionError):
         return None
     # Kernels round integers, so the shares of those would not add up.
     return tuple(
         Replicate() if p.is_partial() and not _adds_up(p, spec) else p for p in spec.placements
     )
+
+
+def as_stock_on_single_ranks(result: Result, call: Call, which: int = 0) -> Result:
+    """Over a mesh dim of size 1 any placement is right, so torch's is kept."""
+    mesh = specs.real_mesh(result.spec).shape
+    if 1 not in mesh or (stock := stock_placements(call, which)) is None:
+        return result
+    choices = zip(mesh, result.spec.placements, stock, strict=True)
+    placements = [theirs if ranks == 1 else ours for ranks, ours, theirs in choices]
+    return result._replace(spec=specs.with_placements(result.spec, placements))
 
 
 def suits_stock_rule(operands: Sequence[Spec]) -> bool:

@@ -114,6 +114,20 @@ def test_what_needs_no_halo_sends_nothing(world):
         assert (y.placements, sent.count) == ((expected,), 0)
 
 
+@on_ranks(2)
+def test_a_mesh_dim_of_one_rank_keeps_the_placements_of_torch(world):
+    mesh, plains = world.mesh(2, 1), [randn(world, 2, 2, 9), randn(world, 2, 2, 3), randn(world, 2)]
+    for dim in (1, 2):
+        compare(world, F.conv1d, plains[:2], [[Shard(0), Shard(dim)]], mesh)
+        y, operands = compare(world, F.conv1d, plains, [[Shard(0), Shard(dim)]], mesh)
+        ds.disable()
+        stock = F.conv1d(*operands)
+        grads = torch.autograd.grad(stock, operands, stock.detach())
+        ds.enable()
+        assert y.placements == stock.placements
+        assert [t.grad.placements for t in operands] == [grad.placements for grad in grads]
+
+
 @on_ranks(4)
 def test_a_result_with_fewer_rows_than_ranks_is_replicated(world):
     y, (x, _) = compare(
