@@ -26,7 +26,11 @@ class Call(NamedTuple):
 
     op: Op
     named: dict[str, Any]
-    source: Spec | None  # for a gradient op, that of the forward op's operand if it was noted
+    noted: Spec | None = None
+
+    def source(self, size: Sequence[int]) -> Spec | None:
+        """For a gradient op whose result has `size`, the forward op's operand if that was noted."""
+        return self.noted if self.noted and self.noted.shape == tuple(size) else None
 
     def plain_arguments(self, **changes: Any) -> tuple[Any, ...]:
         """Those that are not tensors, in order."""
@@ -76,7 +80,7 @@ def serve(
         if type(operands[0]) is not torch.Tensor:
             tensors = [arg for arg in described if isinstance(arg, Spec)]
             if specs.rank_is_symbolic() or (specs.is_symbolic(described) and suits_torch(tensors)):
-                with suppress(NotImplementedError):  # it has no rule
+                with suppress(NotImplementedError, AssertionError):  # it has no rule for this
                     return run_stock(op, args, kwargs)
             if any(specs.shard_dim(p) is not None for spec in tensors for p in spec.placements):
                 note_plan_by_rank()
@@ -99,7 +103,7 @@ def rehearse(call: Call, shrunk: Callable[[], Call]) -> tuple[tuple[int, ...], t
     on `shrunk`, which is the same call with a small batch and short dims.
     """
     device = next(v for v in call.named.values() if isinstance(v, Spec)).mesh.device_type
-    if not torch.get_device_module(device).is_available():  # its tensors are fake
+    if not (hasattr(torch, device) and getattr(torch, device).is_available()):  # tensors are fake
         device = "meta"
     try:
         size = _run(call, lambda spec: _zeros(spec, "meta")).shape

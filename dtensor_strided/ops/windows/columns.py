@@ -64,7 +64,8 @@ def _plan_unfold(call: Call) -> _Unfold:
     image = call.named["self"]
     size, _ = rehearse(call, lambda: _shrunk(call, image))
     windows = _windows(call, image.shape)
-    leader = _as_image(call.source, image.shape, windows) if call.source else image
+    source = call.source(size)
+    leader = _as_image(source, image.shape, windows) if source else image
     work, columns = _placements(leader, size, windows, linear=leader is image)
     result = Result.of(image, size, columns)
     halo, kernel = _geometry(call, resized(image, image.shape), work, result, windows)
@@ -77,7 +78,8 @@ def _plan_fold(call: Call) -> _Fold:
         call, lambda: _shrunk(call, resized(columns, (1, *call.named["output_size"])))
     )
     windows = _windows(call, size)
-    leader, linear = call.source or _as_image(columns, size, windows), call.source is None
+    source = call.source(size)
+    leader, linear = source or _as_image(columns, size, windows), source is None
     result = Result.of(columns, size, following(leader, size, 2, range(len(size)), linear))
     work, placements = _placements(leader, columns.shape, windows, linear)
     halo, kernel = _geometry(
@@ -130,7 +132,8 @@ def _as_image(columns: Spec, size: Sequence[int], windows: list[Window]) -> Spec
             placements.append(Shard(last + 1))
         else:
             placements.append(Shard(dim))
-            rows = max(rows // ranks, 1) if dim == last else rows
+            if dim == last:
+                rows = 0 if rows % ranks else rows // ranks
     return specs.with_placements(resized(columns, size), placements)
 
 
@@ -171,7 +174,7 @@ def _shrunk(call: Call, image: Spec) -> Call:
     """Unfolds a small image, since folding takes the same dtypes."""
     small = shortened(image, [window.extent for window in _windows(call, image.shape)])
     named = {name: value for name, value in call.named.items() if name != "output_size"}
-    return Call(aten.im2col.default, named | {"self": small}, None)
+    return Call(aten.im2col.default, named | {"self": small})
 
 
 def _never(operands: Sequence[Spec]) -> bool:

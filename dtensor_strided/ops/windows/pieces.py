@@ -117,6 +117,8 @@ class Passage(NamedTuple):
         return pad(local if self.plan is None else fetch(self.spec, self.plan, local), self.margins)
 
     def take(self, local: torch.Tensor) -> torch.Tensor:
+        if self.given is None and self.plan is None and not self.margins:
+            return local
         return self.fetch(self.redistribute(local))
 
     def add_up(self, block: torch.Tensor | None, result: Result, like: torch.Tensor) -> DTensor:

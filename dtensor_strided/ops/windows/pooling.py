@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from ..._torch.patches import Handler, Op
 from ...runtime import specs
+from ...sharding.layout import Layout
 from ...sharding.plan.halos import Window
 from .calls import Call, memory_format_of, rehearse, serve, shortened
-from .pieces import Halo, Passage, Result, Widths, crop, new_empty, pad, widths
+from .pieces import Halo, Passage, Result, Widths, crop, order_of, pad, widths
 from .placing import (
     cut_dims,
     following,
@@ -44,20 +45,17 @@ class _Kernel(NamedTuple):
 
     arguments: tuple[Any, ...]
     surplus: Widths
-    block: tuple[range, ...]  # of the pooled dims
-    lengths: tuple[int, ...]  # of the same dims of the whole input
+    block: Layout
+    lengths: tuple[int, ...]  # of the pooled dims of the whole input
+    corner: int  # the flat index, in those, of the block's first element
 
     def global_indices(self, indices: torch.Tensor) -> torch.Tensor:
-        indices = _renumbered(indices, [len(span) for span in self.block], self.lengths)
-        return indices + self._corner if self._corner else indices
+        indices = _renumbered(indices, self.block.size[-len(self.lengths) :], self.lengths)
+        return indices + self.corner if self.corner else indices
 
     def local_indices(self, indices: torch.Tensor) -> torch.Tensor:
-        indices = indices - self._corner if self._corner else indices
-        return _renumbered(indices, self.lengths, [len(span) for span in self.block])
-
-    @property
-    def _corner(self) -> int:
-        return sum(span.start * prod(self.lengths[at + 1 :]) for at, span in enumerate(self.block))
+        indices = indices - self.corner if self.corner else indices
+        return _renumbered(indices, self.lengths, self.block.size[-len(self.lengths) :])
 
 
 class _Forward(NamedTuple):
@@ -75,8 +73,9 @@ class _Forward(NamedTuple):
             values = self.values.zeros(x)
             indices = values.long()
         else:
-            values, indices = (crop(t, kernel.surplus) for t in op(x, *kernel.arguments))
-            indices = kernel.global_indices(indices)
+            values, indices = op(x, *kernel.arguments)
+            values = crop(values, kernel.surplus)
+            indices = kernel.global_indices(crop(indices, kernel.surplus))
         return self.values.wrap(values), self.indices.wrap(indices)
 
 
@@ -88,17 +87,15 @@ class _Backward(NamedTuple):
     result: Result
 
     def run(self, op: Op, grad: torch.Tensor, _: torch.Tensor, indices: Any = None) -> DTensor:
-        grad, kernel, block = self.grad.take(grad), self.kernel, None
+        grad, kernel = self.grad.take(grad), self.kernel
         indices = self.indices and self.indices.take(indices)
-        if kernel is not None:
-            block = self._of_block(op, kernel, grad, indices)
-        return self.back.add_up(block, self.result, grad)
-
-    def _of_block(self, op: Op, kernel: _Kernel, grad: torch.Tensor, indices: Any) -> torch.Tensor:
-        size = (*grad.shape[: -len(kernel.block)], *map(len, kernel.block))
-        x = new_empty(grad, size, self.result.memory_format)  # the kernel reads only its size
+        if kernel is None:
+            return self.back.add_up(None, self.result, grad)
         last = () if indices is None else (pad(kernel.local_indices(indices), kernel.surplus),)
-        return op(pad(grad, kernel.surplus), x, *kernel.arguments, *last)
+        x = grad.new_empty_strided(kernel.block.size, kernel.block.stride)  # only its size is read
+        block = op(pad(grad, kernel.surplus), x, *kernel.arguments, *last)
+        del x
+        return self.back.add_up(block, self.result, grad)
 
 
 def _plan_forward(call: Call) -> _Forward:
@@ -121,7 +118,7 @@ def _plan_backward(call: Call) -> _Backward:
     placements = stock or following(x, x.shape, _DIMS[call.op], windows)
     memory_format = memory_format_of(specs.layout_in(x))
     result = Result.of(x, x.shape, placements, memory_format)
-    halo, kernel = _geometry(call, windows, Result.of(grad, grad.shape, placements))
+    halo, kernel = _geometry(call, windows, Result.of(grad, grad.shape, placements, memory_format))
     return _Backward(
         Passage.of(grad, placements, memory_format, by_torch=bool(stock)),
         indices and Passage.of(indices, whole_where_partial(placements), by_torch=bool(stock)),
@@ -154,15 +151,17 @@ def _geometry(call: Call, windows: dict[int, Window], own: Result) -> tuple[Halo
         for dim, span in owned_ranges(own, cut).items()
     }
     halo = Halo({dim: windows[dim].under for dim in cut}, frames)
-    if own.is_empty:
+    if own.local_size is None or own.is_empty:
         return halo, None
     padding = [frames.get(dim, window).padding for dim, window in windows.items()]
     pooled = range(x.ndim - dims, x.ndim)
+    lengths = [len(frames[dim].block) if dim in frames else x.shape[dim] for dim in pooled]
     return halo, _Kernel(
         call.plain_arguments(padding=padding) if frames else call.plain_arguments(),
         widths({dim: frame.surplus for dim, frame in frames.items()}, x.ndim),
-        tuple(frames[dim].block if dim in frames else range(x.shape[dim]) for dim in pooled),
+        Layout.dense([*own.local_size[:-dims], *lengths], order_of(own.memory_format, x.ndim)),
         tuple(x.shape[-dims:]),
+        sum(frame.block.start * prod(x.shape[dim + 1 :]) for dim, frame in frames.items()),
     )
 
 

@@ -92,7 +92,11 @@ def _plan_backward(call: Call) -> _Pull | _Push:
     grad, x = call.named["grad_output"], call.named.get("self")
     size = x.shape if x else call.named["input_size"]
     return _plan(
-        call, grad, x or call.source or grad, size, memory_format_of(specs.layout_in(x or grad))
+        call,
+        grad,
+        x or call.source(size) or grad,
+        size,
+        memory_format_of(specs.layout_in(x or grad)),
     )
 
 
