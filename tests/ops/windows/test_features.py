@@ -6,7 +6,8 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_strided as ds
@@ -16,9 +17,9 @@ from .common import assert_close, compare, domain_parallel, randn
 
 
 def network(x, weight):
-    x = F.max_pool2d(F.conv2d(x, weight, padding=1).tanh(), 3, 2, 1)
+    x = F.max_pool2d(F.conv2d(x, weight, padding=1).tanh(), 3, 2, 1, ceil_mode=True)
     x = F.interpolate(F.conv_transpose2d(x, weight, stride=2), scale_factor=2, mode="bilinear")
-    x = F.interpolate(F.avg_pool2d(x, 3, 2, ceil_mode=True), scale_factor=1.5)
+    x = F.interpolate(F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), scale_factor=1.5)
     return F.adaptive_avg_pool2d(F.fold(F.unfold(x, 2), x.shape[2:], 2), (5, 4))
 
 
@@ -82,6 +83,38 @@ def test_the_communication_setting_governs_halos(world):
                 call()
         assert F.conv2d(x, weight[:, :, :1]).placements == (Shard(2),)
     assert sent.count == 0
+
+
+class Largest(TorchDispatchMode):
+    """The most elements in the storage of a tensor that a local op returns."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor:
+            self.elements = max(self.elements, result.untyped_storage().nbytes() // result.itemsize)
+        return result
+
+
+@on_ranks(4)
+def test_no_rank_holds_more_than_its_piece_and_halo(world):
+    x, weight = placed(world, [randn(world, 1, 4, 400, 6), randn(world, 4, 4, 3, 3)])
+    functions = [
+        lambda: F.conv2d(x, weight.requires_grad_(), padding=1),
+        lambda: F.conv_transpose2d(x, weight, padding=1),
+        lambda: F.max_pool2d(x, 3, 1, 1),
+        lambda: F.adaptive_avg_pool2d(x, (2, 6)),
+        lambda: F.interpolate(x, (397, 6), mode="bilinear"),
+    ]
+    x.requires_grad_()
+    for function in functions:
+        with domain_parallel(), Largest() as largest:
+            y = function()
+            y.backward(y.detach())
+        assert 100 * 24 <= largest.elements <= 104 * 24
 
 
 @on_ranks(2)
@@ -162,45 +195,45 @@ def test_activation_checkpointing(world):
             compare(world, network, operands(world), [[Shard(2)]], placed=saving)
 
 
-def compiles(world, backend):
+def compiles(world, function, plains, backend):
     with domain_parallel():
-        compiled = torch.compile(network, backend=backend, fullgraph=True)
-        y, (x, _) = compare(world, network, operands(world), [[Shard(2)]], placed=compiled)
+        compiled = torch.compile(function, backend=backend, fullgraph=True)
+        y, (x, _) = compare(world, function, plains, [[Shard(2)]], placed=compiled)
     assert y.placements == x.grad.placements == (Shard(2),)
 
 
+@pytest.mark.slow
 @on_ranks(2)
-def test_compiled(world):
-    compiles(world, "aot_eager")
+def test_every_op_compiled(world):
+    compiles(world, network, operands(world), "aot_eager")
+
+
+def layer(x, weight):
+    return F.interpolate(F.max_pool1d(F.conv1d(x, weight), 2, 1, 1), scale_factor=2)
 
 
 @on_ranks(2)
-def test_compiled_by_inductor(world):
-    compiles(world, "inductor")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled(world, backend):
+    compiles(world, layer, [randn(world, 1, 2, 9), randn(world, 2, 2, 3)], backend)
 
 
 @pytest.mark.slow
 @on_ranks(4)
 def test_a_rank_that_owns_nothing_still_sends_when_compiled(world):
-    def short(x, weight):
-        return F.max_pool1d(F.conv1d(x, weight), 2, 1, 1)
-
-    plains = [randn(world, 1, 2, 8), randn(world, 2, 2, 4)]
-    with domain_parallel():
-        compiled = torch.compile(short, backend="aot_eager", fullgraph=True)
-        compare(world, short, plains, [[Shard(2)]], placed=compiled)
+    compiles(world, layer, [randn(world, 1, 2, 8), randn(world, 2, 2, 4)], "aot_eager")
 
 
 @pytest.mark.slow
 @on_ranks(2)
 def test_the_length_of_a_sharded_batch_stays_symbolic(world):
-    def layer(x, weight):
+    def block(x, weight):
         return F.max_pool2d(F.conv2d(x, weight), 2)
 
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
     weight = randn(world, 5, 3, 2, 2)
     with torch._dynamo.config.patch(recompile_limit=2):
         for height in (9, 13, 17):
             compare(
-                world, layer, [randn(world, 4, 3, height, 7), weight], [[Shard(0)]], placed=compiled
+                world, block, [randn(world, 4, 3, height, 7), weight], [[Shard(0)]], placed=compiled
             )

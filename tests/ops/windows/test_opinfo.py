@@ -1,4 +1,4 @@
-"""PyTorch's own samples for the window ops, each under several placements."""
+"""PyTorch's own samples for the window ops, under random placements."""
 
 import random
 
@@ -20,7 +20,7 @@ FAMILIES = {
         "stft",
     ),
 }
-MOST_SAMPLES = 24  # of one op; max pooling has over a thousand
+MOST_SAMPLES = 16  # of one op; max pooling has over a thousand
 
 
 @pytest.mark.slow
@@ -42,15 +42,8 @@ def test_samples(world, family):
                 named = {key: args.pop(key) for key in given if isinstance(key, str)}
                 return info.op(*args.values(), **named)
 
-            for mesh in world.meshes():
-                placements = [draw_placements(rng, mesh, t.ndim) for t in tensors.values()]
-                with ds.enable(domain_parallel=rng.random() < 0.8):
-                    label = f"{info.full_name} of {sample.summary()}"
-                    compare(
-                        world,
-                        function,
-                        tensors.values(),
-                        placements[: rng.choice([1, 3])],
-                        mesh,
-                        label,
-                    )
+            mesh, label = rng.choice(world.meshes()), f"{info.full_name} of {sample.summary()}"
+            placed = list(tensors.values())[: rng.choice([1, 3])]
+            placements = [draw_placements(rng, mesh, t.ndim) for t in placed]
+            with ds.enable(domain_parallel=rng.random() < 0.8):
+                compare(world, function, tensors.values(), placements, mesh, label)

@@ -121,10 +121,11 @@ def test_a_replicated_incoming_gradient_gives_a_sharded_one(world):
     for name, (function, _) in OPS.items():
         with domain_parallel():
             plains = [randn(world, 1, 2, 12, 6)]
-            _, (x,) = compare(
-                world, function, plains, [[Shard(2)]], label=name, incoming=[Replicate()]
-            )
-        assert x.grad.placements == (Shard(2),), name
+            compare(world, function, plains, [[Shard(2)]], label=name, incoming=[Replicate()])
+            leaf = world.place(plains[0].requires_grad_(), [Shard(2)])
+            for x in (leaf, leaf * 2):
+                (grad,) = torch.autograd.grad(function(x).sum(), x)
+                assert grad.placements == (Shard(2),), name
 
 
 @on_ranks(2)
