@@ -11,10 +11,12 @@ from tests.harness import assert_same
 LEVELS = [{}, {"keep_sharded": True}, {"domain_parallel": True}]
 
 
-def placements_for(mesh, ndim):
+def placements_for(mesh, size):
     """Every mix of shards, replicas and partial sums, and FSDP2's over tensor parallelism."""
-    options = [*map(Shard, range(ndim)), Replicate(), Partial()]
-    strided = [(_StridedShard(0, split_factor=2), Shard(0))[: mesh.ndim]] * bool(ndim)
+    options = [*map(Shard, range(len(size))), Replicate(), Partial()]
+    strided = [(_StridedShard(0, split_factor=2), Shard(0))[: mesh.ndim]]
+    if not size or size[0] % (2 * mesh.size(0)):  # Torch's own ops disagree on uneven ones.
+        strided = []
     return [*itertools.product(options, repeat=mesh.ndim), *strided]
 
 

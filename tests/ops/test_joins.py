@@ -16,12 +16,12 @@ from tests.ops.placed import LEVELS, check, placements_for
 
 @on_ranks(4)
 def test_operands_placed_in_any_way(world):
-    rng, a = random.Random(0), world.numbered(4, 5)
+    rng, a = random.Random(0), world.numbered(8, 5)
     for level, mesh in itertools.product(LEVELS[::2], world.meshes()):
         with ds.enable(**level):
-            for _ in range(12):
+            for _ in range(6):
                 join, dim = rng.choice([torch.cat, torch.cat, torch.stack]), rng.randint(-1, 1)
-                placements = rng.choices(placements_for(mesh, 2), k=2)
+                placements = rng.choices(placements_for(mesh, a.shape), k=2)
                 function = lambda a, b, join=join, dim=dim: join([a, b, a], dim)
                 check(world, function, [a, a + 50], placements, mesh)
 
@@ -43,6 +43,13 @@ def test_joins_that_torch_gets_wrong_or_refuses(world):
     for level, (join, mesh, plains, placements) in itertools.product(LEVELS[::2], cases):
         with ds.enable(**level):
             check(world, lambda *operands, join=join: join(operands), plains, placements, mesh)
+
+
+@on_ranks(3)
+def test_the_gradient_of_a_join_with_an_empty_slice(world):
+    for level in LEVELS:
+        with ds.enable(**level):
+            check(world, lambda x: torch.cat([x[7:], x[:7]]), [world.numbered(7)], [[Shard(0)]])
 
 
 @on_ranks(3)

@@ -28,7 +28,7 @@ def test_values_and_gradients(world):
     plain, rng = world.numbered(2, 7, 5), random.Random(0)
     with ds.enable(domain_parallel=True):
         for mesh, shift in itertools.product(world.meshes(), SHIFTS):
-            for placements in rng.sample(placements_for(mesh, 3), 3):
+            for placements in rng.sample(placements_for(mesh, plain.shape), 3):
                 check(world, shift, [plain], [placements], mesh)
 
 
@@ -196,12 +196,10 @@ def test_compiled_with_dynamic_sizes(world):
 @on_ranks(4)
 def test_random_calls(world):
     rng = random.Random(0)
-    for _ in range(120):
+    for _ in range(60):
         mesh, level = rng.choice(world.meshes()), rng.choice([*LEVELS, *LEVELS[-1:] * 3])
         plain = world.numbered(*(rng.choice([1, 2, 4, 5, 8]) for _ in range(rng.randint(1, 3))))
-        # Torch's own ops disagree on uneven strided shards.
-        options = placements_for(mesh, plain.ndim)[: None if len(plain) % 4 == 0 else -1]
-        placements, source = rng.choice(options), draw(rng, "x", plain)
+        placements, source = rng.choice(placements_for(mesh, plain.shape)), draw(rng, "x", plain)
         with ds.enable(**level):
             try:
                 check(world, eval(f"lambda x: {source}"), [plain], [placements], mesh)

@@ -30,6 +30,7 @@ from .assembly import (
     stock_answer,
     survives,
 )
+from .empty_operands import expect_plain_gradient, is_skipped
 
 aten = torch.ops.aten
 
@@ -54,9 +55,11 @@ def _join(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     key = (op, dim, was_split, *[None if spec is first else spec for spec in operands])
     is_real = type(tensors[0]._local_tensor) is torch.Tensor
     if not (is_real and (assembly := recall(first, key))):
+        for tensor in (skipped := list(filter(is_skipped, tensors))):
+            expect_plain_gradient(tensor)
         if (assembly := _choose(op, tensors, dim, was_split)) is None:
             return run_stock(op, args, kwargs)
-        if is_real:
+        if is_real and not skipped:
             remember(first, key, assembly)
     if assembly.plan is None:
         return wrap(op([tensor._local_tensor for tensor in tensors], dim), assembly.result)
