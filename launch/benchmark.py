@@ -18,6 +18,7 @@ from benchmarks import (
     hugging_face,
     memory,
     planning,
+    refresh,
     views,
 )
 from benchmarks.report import Options
@@ -25,7 +26,17 @@ from loopback import LOOPBACK_ENV
 
 BENCHMARKS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (views, exchange, planning, backward, convolution, compiled, hugging_face, memory)
+    for module in (
+        views,
+        exchange,
+        refresh,
+        planning,
+        backward,
+        convolution,
+        compiled,
+        hugging_face,
+        memory,
+    )
 }
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -15,16 +15,20 @@ _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK_ENV = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE}
 
 
+def open_store() -> TCPStore:
+    listener = socket.create_server((_HOST, 0))
+    port = listener.getsockname()[1]
+    return TCPStore(
+        _HOST, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
 def main(args: list[str]) -> None:
     from torch.distributed import run
 
     os.environ.update(LOOPBACK_ENV)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    listener = socket.create_server((_HOST, 0))
-    port = listener.getsockname()[1]
-    store = TCPStore(
-        _HOST, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
-    )
+    store = open_store()
     run.main([f"--master-addr={_HOST}", f"--master-port={store.port}", *args])
 
 

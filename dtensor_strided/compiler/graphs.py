@@ -29,6 +29,7 @@ from ..tensor.tied import TiedDTensor
 from ..tensor.tied_ops import tie_of
 from . import faults, guards, tangents
 from .hoisting import Epilogue, hoist_views, storage_of, value_of
+from .local_writes import pass_on_local_writes
 from .tied_inputs import run_with_ties
 
 Compiled = Callable[..., Any]
@@ -58,6 +59,7 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
     plain_tensors = settings().plain_tensors
     if output_graph.export or not (has_dtensors or plain_tensors):
         return operator.call
+    pass_on_local_writes(module)
     twins, inputs = _twins(module), _unboxed(examples)
     dtensors = [at for at, twin in enumerate(twins) if isinstance(twin, DTensor)]
     written = [at for at in dtensors if _was_written(twins[at])]
@@ -94,8 +96,10 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
 
 
 def _was_written(twin: DTensor) -> bool:
-    ledger = existing_ledger(twin)
-    return ledger is not None and ledger.writes > 0
+    if (ledger := existing_ledger(twin)) is None:
+        return False
+    ledger.look_for_unseen_writes()
+    return ledger.writes > 0
 
 
 def _twins(module: GraphModule) -> Sequence[Any]:

@@ -85,8 +85,7 @@ def take_alias(source: Any, op: Op) -> DTensor:
             return wrap(current_local(source), spec)
         return make_view(source, local, spec, offset, root, tie_of(source))
     # An alias of a root is a root, so the entries of a state dict carry nothing extra.
-    if type(local) is torch.Tensor:
-        ledger_of(source)  # which must know the first local tensor, and not this alias of it
+    ledger_of(source)  # which must know the first local tensor, and not this alias of it
     alias = wrap(local, spec, offset, source)
     return alias if type(offset) is int and not offset else keep_offset(alias, offset)
 

@@ -25,7 +25,7 @@ def local_call(
     op: Op, args: tuple[Any, ...], ordinary_args: Callable[[], tuple[Any, ...]]
 ) -> tuple[list[Any], Spec] | None:
     """The local arguments and the result's spec. `ordinary_args` are for torch's rule to see."""
-    key: list[Any] = [op]
+    key: list[Any] = [local_call, op]
     operands, first = [], None
     for arg in args:
         if type(arg) in _SCALARS:

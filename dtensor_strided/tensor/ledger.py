@@ -16,7 +16,7 @@ from .._torch.core import FakeTensor, _disable_current_modes
 from ..runtime import specs
 from ..runtime.cache import cached
 from ..runtime.local import toggle_flags
-from ..runtime.tracing import unobserved
+from ..runtime.tracing import is_traced, unobserved
 from ..sharding.layout import Layout
 from ..sharding.overlap import intersect
 from .roots import global_layout, is_view, root_of, stored_local
@@ -70,6 +70,11 @@ class Ledger:
         """The same memory as `local`, in a tensor whose version this ledger reads."""
         if local is self.own and not local.is_inference():
             return local
+        if is_traced(local):  # a trace is short, so each of its tensors can be watched
+            if not local.is_inference():
+                self._watched.append(local)
+                self._version += local._version
+            return local
         if self._counter is None:
             self._counter = new_counter()
             self.follow(self.own)
@@ -95,8 +100,8 @@ def existing_ledger(tensor: DTensor) -> Ledger | None:
 def record_writes(tensors: Iterable[DTensor]) -> None:
     for tensor in tensors:
         # Compile needs to know which inputs its graph writes, since that graph bypasses DTensor.
-        is_traced = isinstance(stored_local(tensor), FakeTensor)
-        if ledger := ledger_of(tensor) if is_traced else existing_ledger(tensor):
+        is_fake = isinstance(stored_local(tensor), FakeTensor)
+        if ledger := ledger_of(tensor) if is_fake else existing_ledger(tensor):
             ledger.record(region_of(tensor) if ledger.ties and is_view(tensor) else None)
 
 

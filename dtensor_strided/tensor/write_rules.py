@@ -68,7 +68,7 @@ def rehearse(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         return
     spec = _dtensors(args, kwargs)[0]._spec
     operands = [getattr(value, "_spec", None) or type(value) for value in (*args, *kwargs.values())]
-    key = (op, *[None if operand is spec else operand for operand in operands])
+    key = (rehearse, op, *[None if operand is spec else operand for operand in operands])
     if recall(spec, key) is None:
         with unobserved():
             schema = _op_dispatcher.unwrap_to_op_info(op, args, kwargs).schema

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import devices
 import torch
 import torch.distributed as dist
+from loopback import open_store
 from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing.spawn import start_processes
 
@@ -35,7 +36,8 @@ def _start(
     multiprocessing.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        job = processes < size, size, device, folder, function, args
+        store = open_store()  # of the kind that torchrun gives a job
+        job = processes < size, size, device, (store.host, store.port), folder, function, args
         start_processes(_rank, job, processes, start_method="forkserver")
         return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(processes)]
 
@@ -45,6 +47,7 @@ def _rank(
     fake: bool,
     size: int,
     device: str,
+    address: tuple[str, int],
     folder: Path,
     function: Callable[..., Any],
     args: Any,
@@ -55,8 +58,7 @@ def _rank(
 
         dist.init_process_group("fake", store=FakeStore(), rank=size // 2, world_size=size)
     else:
-        store = dist.FileStore(str(folder / "store"), size)
-        devices.join(device, rank, store=store, rank=rank, world_size=size)
+        devices.join(device, rank, store=dist.TCPStore(*address), rank=rank, world_size=size)
     mesh = init_device_mesh(devices.type_of(device), (size,))
     (folder / str(rank)).write_bytes(pickle.dumps(function(mesh, *args)))
     if not fake:

@@ -3,13 +3,17 @@
 import gc
 import io
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_strided as ds
+from dtensor_strided.compiler import guards
 from tests.harness import assert_same, on_ranks
 
 from .common import check, compiled, counted
@@ -36,6 +40,30 @@ def run_on_stock(world, function):
     finally:
         ds.enable()
     assert_same(h, world.numbered(6, 6) + 1)  # stock loses the write
+
+
+@on_ranks(4)
+def test_a_disk_cache_tells_equal_meshes_on_other_groups_apart(world):
+    """As in a larger job, where the same mesh has groups of other names."""
+    tags, plain = [], world.numbered(6, 4)
+
+    def backend(graph, _):
+        tags.append(torch.compiler.config.cache_key_tag)
+        return graph.forward
+
+    for _ in range(2):
+        mesh = DeviceMesh.from_group(dist.new_group(), world.device)
+        torch.compiler.reset()
+        x = world.place(plain, [Shard(0)], mesh)
+        assert_same(torch.compile(lambda t: t[1:5] * 1, backend=backend)(x), plain[1:5] * 1)
+    assert len(set(tags)) == 2
+
+
+def test_the_cache_key_covers_source_in_every_subfolder(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or b"")
+    guards._source_digest.__wrapped__()
+    assert {"scheduling.py", "rule.py", "switch.py"} <= set(read)
 
 
 @on_ranks(2)

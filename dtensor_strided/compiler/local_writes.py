@@ -1,0 +1,54 @@
+"""Passes on the writes that a graph makes into the `to_local()` of an exchanged view."""
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule, Node
+
+from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of
+from ..tensor.ledger import ledger_of
+from ..tensor.tied_ops import tie_of
+from ..tensor.write_through import pass_on
+from .hoisting import value_of
+
+
+def pass_on_local_writes(module: GraphModule) -> None:
+    """A traced tensor cannot be a `LocalPiece`, so the graph itself looks after each op."""
+    nodes, edited = list(module.graph.nodes), False
+    for at, node in enumerate(nodes):
+        if (view := _written_view(node)) is None:
+            continue
+        ledger_of(value_of(view)).record(None)  # so that an input counts as written
+        for later in nodes[at + 1 :]:
+            for operand in later.all_input_nodes if later.op != "output" else ():
+                value = value_of(operand)
+                if isinstance(value, torch.Tensor) and _is_alias_of(value, value_of(node)):
+                    _watch(later, operand, view)
+                    edited = True
+    if edited:
+        module.recompile()
+
+
+def _written_view(node: Node) -> Node | None:
+    """The exchanged view that `node` is the local tensor of, if the graph writes into that."""
+    if not getattr(node.target, "__name__", "").endswith("to_local"):
+        return None
+    source = node.all_input_nodes[0]
+    is_tied = isinstance(value_of(source), DTensor) and tie_of(value_of(source))
+    return source if is_tied and value_of(node)._version else None
+
+
+def _watch(node: Node, piece: Node, view: Node) -> None:
+    with node.graph.inserting_before(node):
+        before = node.graph.call_function(_version_of, (piece,))
+    with node.graph.inserting_after(node):
+        node.graph.call_function(_pass_on_if_written, (view, piece, before))
+
+
+def _version_of(piece: torch.Tensor) -> int:
+    return piece._version
+
+
+def _pass_on_if_written(view: DTensor, piece: torch.Tensor, version: int) -> None:
+    if piece._version != version:
+        with DisableTorchFunctionSubclass():
+            pass_on(view)

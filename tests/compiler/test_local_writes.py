@@ -1,0 +1,38 @@
+"""Writes into `to_local()` inside a compiled function."""
+
+import pytest
+from torch.distributed.tensor import DTensor, Shard
+
+import dtensor_strided as ds
+from tests.cases import table
+from tests.harness import assert_same, on_ranks
+
+from .common import compiled
+
+
+def local(t):
+    return t.to_local() if isinstance(t, DTensor) else t
+
+
+def into_an_exchanged_view(x):
+    local(x[1:5]).t().mul_(-3)
+    return x * 1
+
+
+def behind_an_exchanged_view(x):
+    view = x[1:5]
+    local(x[:, 1:]).mul_(2)
+    return view.clamp_(min=-1) * 1
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("keep_sharded", [False, True])
+@table("program", {"into": into_an_exchanged_view, "behind": behind_an_exchanged_view})
+def test_they_reach_the_base_and_its_views(world, program, keep_sharded):
+    plain = world.numbered(6, 4)
+    x = world.place(plain, [Shard(0)])
+    with ds.enable(keep_sharded=keep_sharded):
+        held = x[2:]
+        assert_same(compiled(program)(x), program(plain))
+        assert_same(x, plain)
+        assert_same(held, plain[2:])
