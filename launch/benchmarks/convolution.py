@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from devices import shortage
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -29,14 +30,18 @@ class Cost(NamedTuple):
 
 def run(options: Options) -> str:
     sizes = (MIB,) if options.quick else (8 * MIB, 80 * MIB)
-    times = []
+    times, device = [], options.device
     for size in sizes:
-        best = on_ranks(2, time_both, size // ROW_BYTES, 1 if options.quick else 6)[0]
+        best = on_ranks(2, time_both, size // ROW_BYTES, 1 if options.quick else 6, device=device)[
+            0
+        ]
         ours, theirs = best[OURS], best[BY_HAND]
         times.append([amount(size), duration(ours), duration(theirs), ratio(ours / theirs, 1.1)])
     costs = []
     for ranks in (2,) if options.quick else (2, 4, 8):
-        results = on_ranks(ranks, measure, sizes[-1] // ROW_BYTES)
+        if shortage(device, ranks):
+            break
+        results = on_ranks(ranks, measure, sizes[-1] // ROW_BYTES, device=device)
         # One row crosses each boundary in each direction, forward and again backward.
         sent, least = sum(rank[OURS].sent for rank in results), 4 * (ranks - 1) * ROW_BYTES
         peaks = [amount(max(rank[way].peak for rank in results)) for way in (OURS, BY_HAND)]
@@ -68,14 +73,13 @@ class WithHalo(torch.autograd.Function):
 
 def swap(upward: torch.Tensor, downward: torch.Tensor) -> list[torch.Tensor]:
     """What the ranks above and below send, or zeros where there is none."""
-    me, works = dist.get_rank(), []
+    me, messages = dist.get_rank(), []
     sent = [upward.contiguous(), downward.contiguous()]
     received = [torch.zeros_like(row) for row in sent]
     for peer, out, into in zip((me - 1, me + 1), sent, received, strict=True):
         if 0 <= peer < dist.get_world_size():
-            works += [dist.isend(out, peer), dist.irecv(into, peer)]
-    for work in works:
-        assert work is not None
+            messages += [dist.P2POp(dist.isend, out, peer), dist.P2POp(dist.irecv, into, peer)]
+    for work in dist.batch_isend_irecv(messages):  # on NCCL, they would deadlock one by one
         work.wait()
     return received
 
