@@ -3,28 +3,28 @@
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor
 
 from .._torch.core import (
     DisableTorchFunctionSubclass,
     TensorMeta,
     _is_alias_of,
-    redistribute_local_tensor,
 )
 from .._torch.patches import Handler, Op, Patches, untraced
 from ..errors import StridedError
 from ..runtime.cache import planned
 from ..runtime.local import each_once
-from ..runtime.specs import Spec, dtype_of, real_mesh, with_placements
+from ..runtime.specs import Spec, dtype_of
 from ..runtime.tracing import is_functional, unobserved
 from ..tensor.roots import offset_of, stored_local
 from ..tensor.tie import deferred
 from ..tensor.tied import TiedDTensor
+from .placements import map_placements
+from .writes.operands import local_piece, whole
 
 aten = torch.ops.aten
 
 _BASIC = frozenset((int, type(None), type(...)))  # the parts of an index that gives a view
-_NEUTRAL = {"sum": 0, "product": 1}
 
 
 def handlers() -> dict[Op, Handler]:
@@ -44,17 +44,10 @@ def _fill(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor
     """Item assignment needs `fill_.Tensor`, and torch fills every share of a Partial sum."""
     target, value = args
     if isinstance(value, DTensor):
-        whole = with_placements(value._spec, [Replicate()] * value.device_mesh.ndim)
-        value = redistribute_local_tensor(value._local_tensor, value._spec, whole)
+        value = whole(op, value)
     if not isinstance(target, DTensor):
         return target.fill_(value)
-    for mesh_dim, placement in enumerate(target.placements):
-        if placement.is_partial() and type(placement) is not Partial:
-            raise StridedError(f"cannot fill a tensor that is {placement}; redistribute it first")
-        if type(placement) is Partial and placement.reduce_op in _NEUTRAL:
-            place = real_mesh(target._spec).get_coordinate()  # any one rank may keep the value
-            if place is not None and place[mesh_dim] != 0:
-                value = _NEUTRAL[placement.reduce_op]
+    value = local_piece(op, value, target._spec, map_placements(target.placements, {}))
     _each_once(target._local_tensor).fill_(value)
     return target
 

@@ -199,10 +199,9 @@ def test_a_write_through_a_local_view_lands(world):
 
 
 @on_ranks(2)
-def test_a_pending_norm_cannot_be_filled(world):
+def test_a_pending_norm_can_be_filled(world):
     norm = torch.linalg.vector_norm(world.place(world.numbered(6, 4), [Shard(0)]), dim=0)
-    with pytest.raises(ds.StridedError, match="cannot fill"):
-        norm.fill_(3)
+    assert norm.fill_(3).full_tensor().tolist() == [3] * 4
 
 
 @on_ranks(2)

@@ -14,7 +14,7 @@ from ...sharding.plan.ownership import Indices
 from ...tensor.wrapper import wrap
 from ..placements import map_placements
 from .families import IndexedWrite
-from .operands import local_piece, overwrite, reduced, tensors_in
+from .operands import local_piece, overwrite, reduced, require_writable, tensors_in
 from .owned import write_owned
 
 aten = torch.ops.aten
@@ -35,6 +35,7 @@ def is_local(write: IndexedWrite, spec: Spec) -> bool:
 
 def write_in_place(write: IndexedWrite, target: DTensor) -> None:
     spec = target._spec
+    require_writable(spec.placements)
     if not specs.in_mesh(spec):
         return
     if not _suits_shares(write, spec):

@@ -96,16 +96,25 @@ def check(condition: torch.Tensor, message: str, error: type[Exception] = Runtim
         raise error(*failure.args) from None
 
 
+def require_writable(placements: Placements) -> None:
+    """Reducing the pending rows of an `embedding` uses up their mask, so refuse before that."""
+    for placement in placements:
+        is_norm = isinstance(placement, _NormPartial) and placement.norm_type > 0
+        if placement.is_partial() and type(placement) is not Partial and not is_norm:
+            raise StridedError(
+                f"cannot write to a tensor that is {placement}; redistribute it first"
+            )
+
+
 def _share(value: Any, placement: Placement, mesh: DeviceMesh, mesh_dim: int) -> Any:
     """The first rank holds all of a sum, a product or a norm. All hold a mean or an extreme."""
-    refusal = f"a tensor that is {placement} cannot hold this value; redistribute it first"
-    if type(placement) is Partial:
-        neutral = _NEUTRAL.get(placement.reduce_op)
-    elif isinstance(placement, _NormPartial) and placement.norm_type > 0:
+    require_writable((placement,))
+    assert isinstance(placement, Partial)
+    neutral = _NEUTRAL.get(placement.reduce_op)
+    if isinstance(placement, _NormPartial):
+        refusal = "a pending norm cannot hold a negative value; redistribute it first"
         check(~(torch.as_tensor(value) < 0).any(), refusal, StridedError)
         neutral = 0
-    else:
-        raise StridedError(refusal)
     if neutral is None:
         return value
     specs.require_real_rank()

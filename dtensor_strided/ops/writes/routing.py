@@ -25,7 +25,7 @@ from ...runtime.specs import Spec
 from ...tensor.ledger import record_writes
 from ...tensor.write_rules import written_tensors
 from . import general, indexed_ops
-from .operands import has_one_mesh, tensors_in
+from .operands import has_one_mesh, require_writable, tensors_in
 from .refusals import is_refused, stock_plan
 
 # Returns the op's result, or NotImplemented to leave the call to torch.
@@ -75,6 +75,8 @@ def _serve_other_write(op: Op, args: Any, kwargs: Any, call: OpInfo) -> Any:
         )
     if is_left_to_torch or not targets or not has_one_mesh((args, kwargs)):
         return NotImplemented
+    for target in targets:
+        require_writable(target.placements)
     general.write(op, args, kwargs, targets)
     return _returned(op, args, kwargs)
 

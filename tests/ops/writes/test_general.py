@@ -159,3 +159,19 @@ def test_a_pending_norm_can_be_clamped(world):
     torch.testing.assert_close(norms.full_tensor(), plain.norm(dim=0).clamp_min_(12))
     with pytest.raises(ds.StridedError, match="cannot hold"):
         norms.sub_(99)
+
+
+@on_ranks(2)
+def test_pending_rows_of_an_embedding_survive_a_refused_write(world):
+    table, ids = world.numbered(4, 3), torch.tensor([3, 0], device=world.device)
+    rows = torch.embedding(world.place(table, [Shard(0)]), world.place(ids, [Replicate()]))
+    with pytest.raises(ds.StridedError, match="redistribute it first"):
+        rows.cumsum_(0)
+    assert_same(rows, table[ids])
+
+
+@on_ranks(2)
+def test_writes_in_inference_mode(world):
+    with torch.inference_mode():
+        for statement in ["x[T([3, 0])] = 5", "x[x > 6] = 0", "x.cumsum_(0)", "x[1:].square_()"]:
+            check_write(world, statement, world.numbered(4, 3), [Shard(0)])

@@ -277,3 +277,32 @@ def test_a_compiled_write_sends_nothing(world, backend):
         assert sent.count == 0
         assert_same(got, update(plain, position, new))
         assert_same(cache, plain)
+
+
+@on_ranks(2)
+def test_a_compiled_write_with_dynamic_sizes_has_gradients(world):
+    def update(x, index, new):
+        return (x * 1).index_put_((index,), new, accumulate=True).index_add(0, index, new)
+
+    compiled = torch.compile(update, backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows, positions in ((7, [6, 0, 6]), (9, [1, 8])):
+        index = torch.tensor(positions, device=world.device)
+        x, new = (world.numbered(n, 4).requires_grad_() for n in (rows, len(index)))
+        placed = world.place(x, [Shard(0)]), *(world.place(t, [Replicate()]) for t in (index, new))
+        got, want = compiled(*placed), update(x, index, new)
+        assert_same(got, want)
+        got.full_tensor().square().sum().backward(), want.square().sum().backward()
+        assert_same(placed[0].grad, x.grad), assert_same(placed[2].grad, new.grad)
+
+
+@on_ranks(2)
+def test_a_static_cache_on_a_sharded_sequence(world):
+    layer = pytest.importorskip("transformers.cache_utils").StaticLayer(max_cache_len=6)
+    steps = world.numbered(1, 2, 5, 3).split([2, 2, 1], dim=2)
+    layer.lazy_initialization(steps[0], steps[0])
+    layer.keys, layer.values = (world.place(t, [Shard(2)]) for t in (layer.keys, layer.values))
+    for step in steps:
+        keys, values = layer.update(*(world.place(t, [Replicate()]) for t in (step, -step)))
+    want = torch.nn.functional.pad(torch.cat(steps, 2), (0, 0, 0, 1))
+    assert keys.placements == (Shard(2),)
+    assert_same(keys, want), assert_same(values, -want)
