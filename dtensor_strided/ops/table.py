@@ -18,7 +18,7 @@ from . import (
     windows,
 )
 from .statistics import batch_norm
-from .writes import indexed_ops, kron, plain_operands, routing
+from .writes import indexed_ops, out_forms, plain_operands, routing
 
 # These are given tied views as they are, since a view needs no values.
 _VIEW_FAMILIES = (derived, views, as_strided, reinterpret)
@@ -50,7 +50,7 @@ def install(patches: Patches) -> None:
         part.install(patches)
     routing.install(patches)
     plain_operands.install(patches)
-    kron.install(patches)
+    out_forms.install(patches)
     patches.handle(handlers())
     statistics.install(patches)
     patches.callback(policy.forget_warnings)

@@ -13,10 +13,13 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..._torch.core import _op_dispatcher, _pytree
+from ..._torch.core import _functionalize_unsafe_set, _op_dispatcher, _pytree
 from ..._torch.patches import Op, handler_of
 from ...errors import StridedError
 from ...runtime import specs
+from ...tensor.roots import is_view
+from ...tensor.wrapper import set_geometry
+from ..zero_grads import replicated
 from .operands import broadcast_dims, overwrite, piece_beside, tensors_in, whole
 from .refusals import stock_plan
 
@@ -66,12 +69,28 @@ def out_names(op: Op) -> tuple[str, ...]:
 
 def _store(op: Op, targets: list[DTensor], results: list[torch.Tensor]) -> None:
     for target, result in zip(targets, results, strict=True):
-        if result.shape != target.shape:
+        if not _fits(op, target, result):
             raise StridedError(
                 f"{op} cannot resize a DTensor from {tuple(target.shape)} to {tuple(result.shape)}"
             )
     for target, result in zip(targets, results, strict=True):
-        overwrite(op, target, result)
+        if result.shape == target.shape:
+            overwrite(op, target, result)
+        else:
+            _grow(target, result)
+
+
+def _fits(op: Op, target: DTensor, result: torch.Tensor) -> bool:
+    """An `out` with no elements takes any size, unless it is a view."""
+    is_blank = bool(out_names(op)) and target.numel() == 0 and not is_view(target)
+    return result.shape == target.shape or is_blank
+
+
+def _grow(out: DTensor, result: torch.Tensor) -> None:
+    placed = result if isinstance(result, DTensor) else replicated(result, out.device_mesh)
+    out._spec, out._local_tensor = placed._spec, placed._local_tensor
+    _functionalize_unsafe_set(out, placed)
+    set_geometry(out, specs.layout_in(placed._spec))
 
 
 def _is_elementwise(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> bool:
@@ -99,8 +118,11 @@ def _out_of_place(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> lis
         return []
     results = tensors_in(functional(*args, **kwargs))
     # A target of another type may change what the op computes, or be one that it refuses.
-    found, wanted = ([(t.shape, t.dtype) for t in tensors] for tensors in (results, targets))
-    return results if found == wanted else []
+    is_usable = len(results) == len(targets) and all(
+        result.dtype == target.dtype and _fits(op, target, result)
+        for target, result in zip(targets, results, strict=True)
+    )
+    return results if is_usable else []
 
 
 @functools.cache

@@ -89,10 +89,10 @@ def _is_keyed_by_outs(op: Op, call: OpInfo) -> bool:
 
 
 def _keeps_placements(returned: Any, plan: OutputSharding) -> bool:
-    """Torch relabels a target with what it planned. That harms none that is empty."""
+    """Torch relabels a target with what it planned, and resizes only its local tensor."""
     pairs = zip(tensors_in(returned), _pytree.tree_leaves(plan.output_spec), strict=False)
     return all(
-        target.placements == spec.placements if target.shape == spec.shape else target.numel() == 0
+        (target.placements, target.shape) == (spec.placements, spec.shape)
         for target, spec in pairs
         if isinstance(target, DTensor) and spec is not None
     )

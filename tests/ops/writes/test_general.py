@@ -76,6 +76,7 @@ def test_item_assignment_at_every_position(world, level):
             "torch.mm(V(4, 2), V(2, 3), out=x[1:5])",
             "torch.kron(V(2, 1), V(2, 3), out=x[1:5])",
             "x[1:].cumsum_(0)",
+            "torch.as_strided_copy(x[3:], (2, 3), (7, 1), 1, out=x[5:])",
         ]:
             check_write(world, statement, world.numbered(7, 3), [Shard(0)])
 
@@ -175,3 +176,14 @@ def test_writes_in_inference_mode(world):
     with torch.inference_mode():
         for statement in ["x[T([3, 0])] = 5", "x[x > 6] = 0", "x.cumsum_(0)", "x[1:].square_()"]:
             check_write(world, statement, world.numbered(4, 3), [Shard(0)])
+
+
+@on_ranks(2)
+def test_an_empty_out_takes_the_size_of_the_result(world):
+    plain = world.numbered(4, 3)
+    x = world.place(plain, [Shard(0)])
+    for call in (torch.neg, torch.tril, lambda t, **out: torch.renorm(t, 1, 0, 99, **out)):
+        out = world.place(plain[0, :0], [Replicate()])
+        assert call(x, out=out) is out
+        assert_same(out, call(plain))
+        assert_same(out[1:3], call(plain)[1:3])

@@ -1,0 +1,37 @@
+"""The few out= ops that must be computed out of place before torch's dispatch sees them.
+
+`kron` writes through `_unsafe_view`, which on a DTensor may give a copy. The other two address the
+root of their operand, which a gathered copy does not have.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ..._torch.patches import Patches, untraced
+from ...errors import StridedError
+
+
+def install(patches: Patches) -> None:
+    for name in ("kron", "as_strided_copy", "as_strided_scatter"):
+        packet = getattr(torch.ops.aten, name)
+        kernel = functools.partial(_compute_and_copy, packet.default)
+        patches.override_kernel(packet.out, "PythonTLSSnapshot", kernel)  # not on plain tensors
+
+
+@untraced
+def _compute_and_copy(
+    functional: Callable[..., torch.Tensor], stock: Any, keyset: Any, *args: Any, out: torch.Tensor
+) -> torch.Tensor:
+    if not isinstance(out, DTensor):
+        return stock(keyset, *args, out=out)
+    result = functional(*args)
+    if result.shape != out.shape or not torch.can_cast(result.dtype, out.dtype):
+        raise StridedError(
+            f"{functional} cannot store {result.dtype} of size {tuple(result.shape)} in a DTensor "
+            f"of {out.dtype} and size {tuple(out.shape)}"
+        )
+    return out.copy_(result)
