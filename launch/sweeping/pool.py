@@ -21,9 +21,12 @@ from .trial import Case, Verdict
 _START_SECONDS = 300
 _GRAVEST_FIRST = ["wrong", "raises", "right", "skipped"]
 
-# Importing the table takes seconds, so ranks fork from a process that has.
+# Importing the table takes seconds, so ranks fork from a process that has. That process finds
+# modules by the environment alone.
+_SEARCHED = [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _SEARCHED))
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["__main__", __name__, f"{__package__}.warm"])
+_CONTEXT.set_forkserver_preload([__name__, f"{__package__}.warm"])
 
 
 class _OutOfStep(Exception):
@@ -78,7 +81,7 @@ class Pool:
 
     def _ask(self, message: object) -> list[Any]:
         answers: dict[Any, Any] = {}
-        deadline = time.monotonic() + 10 * self._patience
+        deadline = time.monotonic() + 30 * self._patience  # Torch plans some ops for minutes.
         try:
             for pipe in self._pipes:
                 pipe.send(message)
