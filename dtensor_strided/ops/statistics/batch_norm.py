@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..._torch.patches import Handler, Op, untraced
+from ...tensor.ledger import record_writes
 from .calls import Call, can_serve, placed, result, settled
 from .normalization import Normalization, by_channel, normalize, normalize_backward
 from .pool import Pool, accumulator, pool_over
@@ -45,6 +46,10 @@ def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Each backend has its own op. They differ in the names of arguments, and in a workspace."""
     given = Call(op, args, kwargs)
     training = given.get("training", op is aten._batch_norm_with_update.default)
+    if op is aten.native_batch_norm.default and given.is_replicated():
+        results = given.run_stock()
+        record_writes(stat for stat in args[3:5] if training and stat is not None)
+        return results
     momentum = given.get("momentum", given["exponential_average_factor"])
     options = (training, momentum, given.get("eps", given["epsilon"]))
     call = Call(aten.native_batch_norm.default, (*map(given.get, _OPERANDS), *options), {})

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from ..._torch.core import redistribute_local_tensor
 from ..._torch.patches import Op
 from ...runtime import specs
-from ...runtime.cache import cached
+from ...runtime.cache import cached, recall, remember
 from ...runtime.fallbacks import propagate, run_stock
 from ...runtime.specs import Placements, Spec
 from ...sharding.layout import Layout
@@ -33,6 +33,11 @@ class Call:
     def get(self, name: str, default: Any = None) -> Any:
         value = self._named.get(name)
         return default if value is None else value
+
+    def is_replicated(self) -> bool:
+        """Whether all its tensors are ordinary DTensors, and whole on every rank."""
+        tensors = (arg for arg in self.args if isinstance(arg, torch.Tensor))
+        return all(type(t) is DTensor and t._spec.is_replicated() for t in tensors)
 
     def run_stock(self) -> Any:
         return run_stock(self.op, self.args, self.kwargs)
@@ -75,11 +80,17 @@ def result(
     if local.dtype != dtype or not local.permute(order).is_contiguous():
         dense = torch.empty_permuted(local.shape, order, dtype=dtype, device=local.device)
         local = dense.copy_(local)
-    stride, step = [1] * len(size), 1
-    for dim in reversed(order):
-        stride[dim], step = step, step * size[dim]
-    layout = Layout(tuple(size), tuple(stride))
-    return wrap(local, specs.make_spec(source.device_mesh, placements, layout, dtype))
+    key = (result, placements, *size, dtype, *order)
+    is_eager = type(local) is torch.Tensor
+    if not (is_eager and (spec := recall(source._spec, key))):
+        stride, step = [1] * len(size), 1
+        for dim in reversed(order):
+            stride[dim], step = step, step * size[dim]
+        layout = Layout(tuple(size), tuple(stride))
+        spec = specs.make_spec(source.device_mesh, placements, layout, dtype)
+        if is_eager:
+            remember(source._spec, key, spec)
+    return wrap(local, spec)
 
 
 def can_serve(tensor: Any) -> bool:

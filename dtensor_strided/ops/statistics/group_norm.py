@@ -46,7 +46,7 @@ class _Groups(Pool):
 @untraced
 def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(op, args, kwargs)
-    if not can_serve(call["input"]):
+    if call.is_replicated() or not can_serve(call["input"]):
         return call.run_stock()
     norm = Normalization(call)
     source, groups, local = norm.source, call["group"], norm.local("input")

@@ -4,6 +4,7 @@ Dim 1 holds the channels. Statistics have as many dims as the piece, and broadca
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from ..._torch.core import _op_dispatcher, suggest_memory_format
 from ...errors import StridedError
 from ...runtime import specs
+from ...runtime.cache import recall, remember
 from ...runtime.specs import Placements
 from ...runtime.tracing import note_plan_by_rank
 from ...settings import settings
+from ...tensor.roots import stored_local
 from ...tensor.wrapper import wrap
 from .calls import Call, has_empty_shards, local_as, result, settled
 from .pool import Pool
@@ -130,11 +133,18 @@ def by_channel(values: Tensor, local: Tensor) -> Tensor:
 def _stock_placements(call: Call) -> Placements:
     """Those that torch's rule would give the input, or its own if there is no rule."""
     source = call["input"]
-    try:
-        sharding = call.stock_sharding()
-    except NotImplementedError:
-        return source.placements
-    if not sharding.needs_redistribute:
-        return source.placements
-    at = [argument.name for argument in call.op._schema.arguments].index("input")
-    return sharding.redistribute_schema.args_schema[at].placements
+    key = (
+        id(call.op),
+        *(arg._spec if isinstance(arg, DTensor) else arg is None for arg in call.args),
+    )
+    is_eager = type(stored_local(source)) is torch.Tensor
+    if is_eager and (known := recall(source._spec, key)):
+        return known
+    placements = source.placements
+    with suppress(NotImplementedError):
+        if (sharding := call.stock_sharding()).needs_redistribute:
+            at = [argument.name for argument in call.op._schema.arguments].index("input")
+            placements = sharding.redistribute_schema.args_schema[at].placements
+    if is_eager:
+        remember(source._spec, key, placements)
+    return placements

@@ -36,10 +36,21 @@ NORMS = {
 }
 
 
-@on_ranks(3, 4)
+@on_ranks(3)
 @table("level", LEVELS)
 def test_empty_shards(world, level):
     ds.enable(**level)
+    check_all(world)
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_empty_shards_on_two_mesh_dims(world):
+    ds.enable(domain_parallel=True)
+    check_all(world)
+
+
+def check_all(world):
     plain = random(world, 1, 4, 2, grad=True)
     for name, extreme in (VALUES | WITH_INDICES | NORMS).items():
         order = 0 if "arg" in name else 1
@@ -105,6 +116,30 @@ def test_clipping_gradients_by_their_largest_element(world, level):
         )
         assert_close(got, want)
     assert_close(torch._foreach_max(placed), torch._foreach_max(plain))
+
+
+@on_ranks(3)
+def test_out_arguments(world):
+    plain = random(world, 3, 2)
+    x = world.place(plain, [Shard(1)])
+    calls = [
+        lambda t, **out: torch.amax(t, 1, **out),
+        lambda t, **out: torch.argmin(t, 1, **out),
+        lambda t, **out: torch.max(t, 1, **out),
+        lambda t, **out: torch.aminmax(t, dim=1, **out),
+        lambda t, **out: torch.linalg.vector_norm(t, math.inf, 1, **out),
+        lambda t, **out: torch.mean(t, 1, **out),
+        lambda t, **out: torch.var(t, 1, **out),
+    ]
+    for at, call in enumerate(calls):
+        want, like = call(plain), call(x)
+        out = (
+            tuple(map(torch.zeros_like, like))
+            if isinstance(like, tuple)
+            else torch.zeros_like(like)
+        )
+        call(x, out=out)
+        assert_close(out, tuple(want) if isinstance(want, tuple) else want, at)
 
 
 @on_ranks(3)

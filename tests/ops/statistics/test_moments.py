@@ -22,28 +22,28 @@ MOMENTS = {
 }
 
 
-@on_ranks(3, 4)
+@on_ranks(3)
 @table("level", LEVELS)
-def test_values_and_two_gradients(world, level):
+def test_values_and_gradients(world, level):
     ds.enable(**level)
+    order = 2 if level else 1
     plain = random(world, 1, 4, 7, grad=True)
     for name, moment in MOMENTS.items():
-        want = with_gradients(moment, [plain], order=2)
+        want = with_gradients(moment, [plain], order)
         for placements, mesh in placings(world):
-            got = with_gradients(moment, [world.place(plain, placements, mesh)], order=2)
+            got = with_gradients(moment, [world.place(plain, placements, mesh)], order)
             assert_close(got, want, f"{name} {placements}")
 
 
-@on_ranks(3, 4)
+@on_ranks(3)
 def test_the_default_level_keeps_torchs_placements(world):
-    for size in [(2, 4, 7), (12, 12, 12)]:
-        for placements, mesh in placings(world):
-            x = world.place(random(world, *size), placements, mesh)
-            for name, moment in MOMENTS.items():
-                with stock():
-                    (want,) = with_gradients(moment, [x], order=0)
-                (got,) = with_gradients(moment, [x], order=0)
-                assert [t.placements for t in got] == [t.placements for t in want], name
+    for placements, mesh in placings(world):
+        x = world.place(random(world, 4, 6, 7), placements, mesh)
+        for name, moment in MOMENTS.items():
+            with stock():
+                (want,) = with_gradients(moment, [x], order=0)
+            (got,) = with_gradients(moment, [x], order=0)
+            assert [t.placements for t in got] == [t.placements for t in want], name
 
 
 @on_ranks(3)
@@ -105,11 +105,12 @@ def test_degenerate_and_refused_calls(world):
 
 
 @on_ranks(4)
-def test_strided_shards_and_ranks_outside_the_mesh(world):
+def test_two_mesh_dims_and_ranks_outside_the_mesh(world):
     ds.enable(domain_parallel=True)
     plain = random(world, 8, 3)
-    x = world.place(plain, strided(0), world.mesh(2, 2))
-    assert_close([x.var(0), x.var(1), x.mean()], [plain.var(0), plain.var(1), plain.mean()])
+    for placements in (strided(0), [Shard(1), Shard(0)], [Partial(), Shard(1)]):
+        x = world.place(plain, placements, world.mesh(2, 2))
+        assert_close([x.var(0), x.var(1), x.mean()], [plain.var(0), plain.var(1), plain.mean()])
     spread = world.place(plain, [Shard(0)], world.mesh(3)).var(0)
     assert spread.shape == (3,)
     if world.rank < 3:

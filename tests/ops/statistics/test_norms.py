@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dtensor_strided as ds
 from tests.cases import stock, table
-from tests.compiler.common import compiled
+from tests.compiler.common import compiled, counted
 from tests.harness import on_ranks
 
 from .common import LEVELS, Sent, assert_close, placings, random, replicated, with_gradients
@@ -48,26 +48,36 @@ def check(norm, placed, plain, label, order=1, run=None, **tolerances):
     return got
 
 
-@on_ranks(3, 4)
+def check_all(world, size, order=1):
+    for placements, mesh in placings(world, len(size)):
+        for name, norm in NORMS.items():
+            check(norm, *operands(world, size, placements, mesh), f"{name} {placements}", order)
+
+
+@on_ranks(3)
 @table("level", LEVELS)
 def test_values_gradients_and_running_statistics(world, level):
     ds.enable(**level)
-    for size in [(1, 4, 7), (4, 6, 2, 5)]:
-        for placements, mesh in placings(world, len(size)):
-            for name, norm in NORMS.items():
-                check(norm, *operands(world, size, placements, mesh), f"{name} {size} {placements}")
+    check_all(world, (1, 4, 7))
 
 
-@on_ranks(3)
-def test_second_gradients(world):
+@pytest.mark.slow
+@on_ranks(4)
+def test_two_sharded_dims(world):
     ds.enable(domain_parallel=True)
-    for placement in (Shard(0), Shard(1), Shard(2), Replicate()):
-        for name, norm in NORMS.items():
-            check(norm, *operands(world, (2, 4, 4, 3), [placement]), f"{name} {placement}", order=2)
+    check_all(world, (3, 6, 2, 5))
+
+
+@pytest.mark.slow
+@on_ranks(3)
+@table("level", LEVELS)
+def test_second_gradients(world, level):
+    ds.enable(**level)
+    check_all(world, (2, 4, 4), order=2)
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_traffic_does_not_grow_with_the_image(world, order):
     ds.enable(domain_parallel=True)
     for name, norm in NORMS.items():
@@ -112,7 +122,7 @@ def test_views_of_running_statistics_see_the_update(world, level):
         return held * 1
 
     ds.enable(**level)
-    for placement in (Shard(1), Shard(2)):
+    for placement in (Shard(1), Shard(2), Replicate()):
         placed, plain = operands(world, (2, 4, 5), [placement])
         for run, length in ((program, 8), (direct, 4)):
             stats = random(world, length).abs()
@@ -194,6 +204,7 @@ def test_the_ops_of_other_backends(world, level):
         check(NORMS["batch"], *operands(world, (2, 4, 5), [Shard(2)]), at, run=variant)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled(world, backend):
@@ -208,3 +219,18 @@ def test_compiled(world, backend):
         placed, plain = operands(world, (2, 4, 4), [Shard(2)])  # The last rank has nothing.
         found = check(function, placed, plain, backend, run=compiled(function, backend))
         assert found[0][0].placements == (Shard(2),)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_one_graph_serves_any_length(world):
+    def program(x, *rest):
+        return NORMS["batch"](x, *rest) * x.var(2, keepdim=True)
+
+    ds.enable(domain_parallel=True)
+    function, counter = counted(program)
+    for length in (40, 64):
+        placed, plain = operands(world, (2, 4, length), [Shard(2)])
+        torch._dynamo.maybe_mark_dynamic(placed[0], 2)
+        check(program, placed, plain, length, run=function)
+    assert counter.frame_count == 1

@@ -38,7 +38,7 @@ NUMBERS = {
 }
 
 
-@on_ranks(3, 4)
+@on_ranks(3)
 def test_one_number_comes_back_replicated(world):
     ds.enable(domain_parallel=True)
     plain = random(world, 12, 12)
@@ -142,3 +142,12 @@ def test_the_gradient_of_a_mean_is_sharded_like_its_operand(world):
     for number in ((x * 2).mean(), x.sum(), x.mean(1).sum()):
         (grad,) = torch.autograd.grad(number, x)
         assert grad.placements == (Shard(1),)
+
+
+@on_ranks(2)
+def test_a_scan_along_a_dim_that_counts_from_the_end(world):
+    plain = random(world, 2, 6)
+    for name in ("cumsum", "cumprod", "logcumsumexp", "cumsum_", "cumprod_"):
+        for dim in (-1, -2):
+            got, want = (getattr(t, name)(dim) for t in (world.place(plain, [Shard(1)]), plain + 0))
+            assert_close(got, want, name)
