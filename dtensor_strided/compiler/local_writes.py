@@ -30,7 +30,7 @@ def pass_on_local_writes(module: GraphModule) -> None:
 
 def _written_view(node: Node) -> Node | None:
     """The exchanged view that `node` is the local tensor of, if the graph writes into that."""
-    if not getattr(node.target, "__name__", "").endswith("to_local"):
+    if not getattr(node.target, "__name__", str(node.target)).endswith("to_local"):
         return None
     source = node.all_input_nodes[0]
     is_tied = isinstance(value_of(source), DTensor) and tie_of(value_of(source))

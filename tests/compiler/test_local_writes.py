@@ -15,7 +15,7 @@ def local(t):
 
 
 def into_an_exchanged_view(x):
-    local(x[1:5]).t().mul_(-3)
+    local(x[2:]).t().mul_(-3)
     return x * 1
 
 
