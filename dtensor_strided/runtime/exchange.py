@@ -9,6 +9,7 @@ from .._torch.core import (
     TorchDispatchMode,
     _get_current_dispatch_mode_stack,
     _len_torch_dispatch_stack,
+    _world,
 )
 from ..errors import StridedError
 from ..sharding.plan import planner
@@ -28,7 +29,7 @@ from .local import outside_mesh
 from .log import log_plan
 from .meeting import Meeting
 from .policy import permit
-from .routes import Route, flattened_meshes, route_for
+from .routes import Route, flattened_meshes, has_live_groups, route_for
 from .specs import Spec
 from .tracing import below_autograd, has_values, note_plan_by_rank
 
@@ -148,13 +149,18 @@ def prepare(spec: Spec, plans: tuple[Plan, ...], way: Way, like: torch.Tensor) -
     """The transfer that serves `plans` together, for local tensors on the device of `like`."""
     key = (plans, way, like.device)
     known = recall(spec, key)
-    if known and (
-        len(known.mesh_dims) < 2 or known.flattened == flattened_meshes(specs.real_mesh(spec))
-    ):
+    if known and (known.route is None or _still_holds(known, known.route, spec)):
         return known
     transfer = _prepare(spec, plans, way, like.device)
     remember(spec, key, transfer)
     return transfer
+
+
+def _still_holds(known: Transfer, route: Route, spec: Spec) -> bool:
+    """The user may flatten the mesh later, or start a new job whose mesh equals the old one."""
+    if route.groups[0] not in _world.pg_map:
+        return not has_live_groups(specs.real_mesh(spec))  # If not, its meeting says so.
+    return len(known.mesh_dims) < 2 or known.flattened == flattened_meshes(specs.real_mesh(spec))
 
 
 def _prepare(spec: Spec, plans: tuple[Plan, ...], way: Way, device: torch.device) -> Transfer:

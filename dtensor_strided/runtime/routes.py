@@ -43,6 +43,15 @@ def flattened_meshes(mesh: DeviceMesh) -> int:
     return len(mesh._get_root_mesh()._flatten_mapping)
 
 
+def has_live_groups(mesh: DeviceMesh) -> bool:
+    """A mesh finds its groups by name, so it has new ones if the job has started again."""
+    try:
+        mesh.get_all_groups()
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
 def route_for(mesh: DeviceMesh, mesh_dims: MeshDims, device: torch.device) -> Route:
     hops = hops_for(mesh, mesh_dims)
     with unobserved():

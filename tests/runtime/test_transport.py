@@ -188,7 +188,7 @@ def test_an_error_between_send_and_wait_leaves_nothing_pending(world, monkeypatc
             assert torch.equal(x[2:5].to_local(), plain[2:5])
     assert _get_work_registry_size() == pending
     x.add_(1)
-    assert_same(x[2:5], plain[2:5] + 1)
+    assert_same(x[2:5], (plain + 1)[2:5])
 
 
 @on_ranks(2)
@@ -210,7 +210,7 @@ def test_a_request_too_irregular_to_list_is_refused_on_every_rank(world, monkeyp
         view.fill_(0)
     monkeypatch.setattr(exchange, "MOST_LISTED", 20)
     with sent, pytest.raises(ds.StridedError, match="irregular"):
-        x.as_strided((24, 2, 2, 2), (1, 130_000, 200_000, 70_001))
+        x.as_strided((40, 40, 40), (4001, 4003, 4007))
     assert sent.count == 0
 
 
