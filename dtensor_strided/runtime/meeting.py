@@ -22,7 +22,7 @@ from ..settings import Settings, settings
 from .call_site import call_site
 
 _AGREED, _ABANDONED, _NONE = "agreed", "abandoned", "?"
-_COMPARE_AFTER, _WARN_AFTER, _LONGEST_NAP = 0.05, 5.0, 0.05  # seconds
+_COMPARE_AFTER, _GRACE, _WARN_AFTER, _LONGEST_NAP = 0.05, 1.0, 5.0, 0.05  # seconds
 # Giving up a little early lets this rank raise first, while the others still wait in a collective.
 _SHARE_OF_TIMEOUT = 0.9
 _SAME_SETTINGS = (
@@ -80,13 +80,13 @@ class Meeting:
             self._litter.append((self._number, keys))
         try:
             verdict = self._wait(time.monotonic(), _COMPARE_AFTER)
-            if verdict == _NONE:
-                keys += [f"{self._number}/first", f"{self._number}/present"]
-                verdict = self._wait_aloud(digest, start, action, remedy)
+            if verdict != _NONE:  # Any quarrel was over before this rank came, and is not its own.
+                return verdict if verdict == _AGREED else _ABANDONED
+            keys += [f"{self._number}/first", f"{self._number}/present"]
+            return self._wait_aloud(digest, start, action, remedy)
         except BaseException:
             self._decide(_ABANDONED)
             raise
-        return verdict
 
     def _wait_aloud(self, digest: str, start: float, action: str, remedy: str) -> str:
         """The slow way: says what this rank waits for, and who is missing."""
@@ -94,10 +94,13 @@ class Meeting:
         mine = f"rank {dist.get_rank()} is {action} at {site}"
         self._store.append(f"{self._number}/present", f"{dist.get_rank()} ")  # type: ignore[attr-defined]
         first = self._store.compare_set(f"{self._number}/first", "", f"{digest} {mine}").decode()
+        patience = self._timeout() * _SHARE_OF_TIMEOUT
         if not first.startswith(digest):
+            deadline = time.monotonic() + min(_GRACE, patience / 2)
+            while self._absent() and time.monotonic() < deadline:  # so that they hear of it too
+                time.sleep(_LONGEST_NAP)
             theirs = first.partition(" ")[2]
             return self._decide(f"The ranks are not doing the same thing: {mine}, but {theirs}.")
-        patience = self._timeout() * _SHARE_OF_TIMEOUT
         if (verdict := self._wait(start, min(_WARN_AFTER, patience / 2))) != _NONE:
             return verdict
         message = f"{mine}, and still waits for {self._missing()}. {remedy}"
@@ -123,9 +126,12 @@ class Meeting:
     def _decide(self, verdict: str) -> str:
         return self._store.compare_set(str(self._number), "", verdict).decode()
 
-    def _missing(self) -> str:
+    def _absent(self) -> list[int]:
         present = set(map(int, self._store.get(f"{self._number}/present").split()))
-        missing = [str(rank) for rank in self._ranks if rank not in present]
+        return [rank for rank in self._ranks if rank not in present]
+
+    def _missing(self) -> str:
+        missing = list(map(str, self._absent()))
         more = f" and {len(missing) - 16} more" if len(missing) > 16 else ""
         return f"rank{'s' * (len(missing) > 1)} {', '.join(missing[:16])}{more}"
 

@@ -60,7 +60,7 @@ class Tie(ABC):
         self.crosses_ranks = crosses_ranks  # the same on every rank
         self.stale: tuple[Region | None, ...] = _EVERYWHERE
         self._period = state.period
-        self._writes_when_filled = ledger.writes
+        self._writes = 0  # into its extent, since it was filled
         stream = cuda.current_stream(base.local)
         self._streams = None if stream is None else cuda.StreamOrder(stream)
         ledger.ties.add(weakref.ref(self, ledger.ties.discard))
@@ -92,7 +92,7 @@ class Tie(ABC):
     @property
     def identity(self) -> tuple[int, int]:
         """Equal on ranks that mean the same view, at the same point of their program."""
-        return self.number, self.ledger.writes - self._writes_when_filled
+        return self.number, self._writes
 
     def join_stream(self) -> None:
         if self._streams is not None:
@@ -106,10 +106,12 @@ class Tie(ABC):
         self.ledger.look_for_unseen_writes()
         return not self.stale
 
-    def note_write(self, region: Region | None) -> None:
-        if self._streams is not None and meet(region, self.extent):
-            self.join_stream()  # A refresh will read this write, whichever part of it is wanted.
-        if self.stale is not _EVERYWHERE and region not in self.stale and meet(region, self.extent):
+    def note_write(self, region: Region | None, count: int = 1) -> None:
+        if not meet(region, self.extent):
+            return
+        self._writes += count
+        self.join_stream()  # A refresh will read this write, whichever part of it is wanted.
+        if self.stale is not _EVERYWHERE and region not in self.stale:
             self.stale = _with(self.stale, region)
             self.bump_version()
 
@@ -122,7 +124,7 @@ class Tie(ABC):
         self.ledger.look_for_unseen_writes()
         parent = self.base.tie
         self.stale = () if parent is None or self.crosses_ranks else parent.stale
-        self._period, self._writes_when_filled = state.period, self.ledger.writes
+        self._period, self._writes = state.period, 0
         self.was_filled = True
         if self._streams is not None and (capture := cuda.current_capture()):
             capture.filled.append(weakref.ref(self))

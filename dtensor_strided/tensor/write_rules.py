@@ -64,6 +64,7 @@ def stands_alone(args: tuple[Any, ...]) -> bool:
 
 def rehearse(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Raises what torch would for these sizes and dtypes, and sends and writes nothing."""
+    require_broadcast(op, args)
     if handler_of(op) is not None or _are_we_tracing():
         return
     spec = _dtensors(args, kwargs)[0]._spec
@@ -76,6 +77,15 @@ def rehearse(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             sharding_propagator._propagate_tensor_meta_non_cached(schema)
         if list not in operands and torch.Tensor not in operands:
             remember(spec, key, True)
+
+
+def require_broadcast(op: Op, args: tuple[Any, ...]) -> None:
+    """The operands of an elementwise op in place must broadcast to its target."""
+    if is_elementwise(op) and op._schema.name.endswith("_") and isinstance(args[0], DTensor):
+        for operand in args[1:]:
+            if isinstance(operand, torch.Tensor) and operand.shape != args[0].shape:
+                with unobserved():
+                    torch.empty(operand.shape, device="meta").expand(args[0].shape)
 
 
 def one_by_one(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:

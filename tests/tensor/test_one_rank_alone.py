@@ -86,6 +86,27 @@ def test_refreshes_of_different_views_raise_at_once(world):
     assert_same(views[1], (plain + 2)[2:6])
 
 
+@on_ranks(3)
+def test_a_quarrel_does_not_reach_a_rank_that_comes_later(world):
+    x, plain = pair(world)
+    views = [x[2:6], x[1:5]]
+    x.add_(1)
+    if world.rank < 2:
+        refused_alone(views[world.rank].clone, "not doing the same thing")
+    dist.barrier()
+    assert_same(views[0], (plain + 1)[2:6])
+
+
+@on_ranks(2)
+def test_a_write_elsewhere_on_one_rank_does_not_part_the_ranks(world):
+    x, plain = pair(world)
+    view = x[:, :2][2:6]
+    if world.rank == 0:
+        x[:, 3].zero_()
+    x.add_(1)
+    assert_same(view, (plain + 1)[2:6, :2])
+
+
 @on_ranks(2)
 def test_a_write_on_one_rank_raises_there_and_hangs_nobody(world, impatient):
     x, plain = pair(world)

@@ -19,6 +19,7 @@ from ...errors import StridedError
 from ...runtime import specs
 from ...tensor.roots import is_view
 from ...tensor.wrapper import set_geometry
+from ...tensor.write_rules import require_broadcast
 from ..zero_grads import replicated
 from .operands import broadcast_dims, overwrite, piece_beside, tensors_in, whole
 from .refusals import stock_plan
@@ -29,6 +30,7 @@ aten = torch.ops.aten
 def write(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> None:
     if not specs.in_mesh(targets[0]._spec):
         return
+    require_broadcast(op, args)
     if _is_elementwise(op, args, kwargs, targets):
         local_args, local_kwargs = _pytree.tree_map_only(
             torch.Tensor, lambda operand: piece_beside(op, operand, targets[0]), (args, kwargs)
