@@ -33,12 +33,12 @@ class Region(NamedTuple):
 
 
 class Ledger:
-    __slots__ = ("_counter", "_version", "_watched", "own", "ties", "writes")
+    __slots__ = ("__weakref__", "_counter", "_version", "_watched", "own", "ties", "writes")
     _version: int
 
     def __init__(self, own: torch.Tensor) -> None:
         self.ties: set[weakref.ref[Tie]] = set()
-        self.writes = 0  # ranks that agree on this count have not drifted a step apart
+        self.writes = 0
         self._counter: torch.Tensor | None = None  # shares its version with other local tensors
         self._watch(own)
 
@@ -46,7 +46,7 @@ class Ledger:
         self.writes += count
         for reference in tuple(self.ties):
             if (tie := reference()) is not None and tie not in spared:
-                tie.note_write(region)
+                tie.note_write(region, count)
 
     def look_for_unseen_writes(self) -> None:
         version = 0
@@ -82,6 +82,9 @@ class Ledger:
 
     def _watch(self, own: torch.Tensor) -> None:
         self.own = own  # the root's local tensor
+        if type(own) is torch.Tensor:
+            owners = vars(own.untyped_storage()).setdefault("_strided_owners", set())
+            owners.add(weakref.ref(self, owners.discard))
         self._watched = [t for t in (own, self._counter) if t is not None and not t.is_inference()]
         self._version = sum([tensor._version for tensor in self._watched])
 
@@ -99,10 +102,33 @@ def existing_ledger(tensor: DTensor) -> Ledger | None:
 
 def record_writes(tensors: Iterable[DTensor]) -> None:
     for tensor in tensors:
+        local = stored_local(tensor)
         # Compile needs to know which inputs its graph writes, since that graph bypasses DTensor.
-        is_fake = isinstance(stored_local(tensor), FakeTensor)
-        if ledger := ledger_of(tensor) if is_fake else existing_ledger(tensor):
+        ledger = ledger_of(tensor) if isinstance(local, FakeTensor) else existing_ledger(tensor)
+        if ledger:
             ledger.record(region_of(tensor) if ledger.ties and is_view(tensor) else None)
+        if type(local) is torch.Tensor and local.layout is torch.strided:
+            _record_in_other_roots(tensor, local, ledger)
+
+
+def _record_in_other_roots(tensor: DTensor, local: torch.Tensor, ledger: Ledger | None) -> None:
+    """`from_local` can make a second root over the same memory."""
+    for reference in tuple(getattr(local.untyped_storage(), "_strided_owners", ())):
+        if (other := reference()) and other is not ledger and "_is_twin" not in vars(tensor):
+            written = root_of(tensor).local
+            if type(written) is torch.Tensor and _spans_meet(written, other.own):
+                other.record(None)
+
+
+def _spans_meet(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Two empty shards count, since those of the other ranks do."""
+    if not (a.numel() and b.numel()):
+        return a.numel() == b.numel()
+
+    def end(t: torch.Tensor) -> int:
+        return t.data_ptr() + (Layout(tuple(t.shape), t.stride()).last + 1) * t.element_size()
+
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def record_local_writes(tensors: Iterable[DTensor]) -> None:

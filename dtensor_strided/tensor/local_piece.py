@@ -1,9 +1,12 @@
 """What `to_local()` gives for a tied view: a tensor whose writes go on to the view's base."""
 
+import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of, _pytree
 from .._torch.patches import untraced
@@ -11,7 +14,21 @@ from ..runtime.local import each_once
 from .ledger import new_counter, region_of, sharing_version
 from .roots import stored_local
 from .tie import stale_links
-from .write_through import pass_on
+from .write_through import pass_on, prepare_for_write
+
+_IN_PLACE_OPERATORS = {"__setitem__"} | {
+    f"__i{name}__" for name in ("floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+}  # The others arrive as `add_` and so on.
+_COLLECTIVES = {
+    dist.all_gather_into_tensor,
+    dist.all_reduce,
+    dist.all_to_all_single,
+    dist.broadcast,
+    dist.reduce,
+    dist.reduce_scatter_tensor,
+    dist.scatter,
+}
+_TO_NUMPY = {torch.Tensor.numpy, torch.Tensor.__array__}
 
 
 class LocalPiece(torch.Tensor):
@@ -26,7 +43,7 @@ class LocalPiece(torch.Tensor):
         with DisableTorchFunctionSubclass():
             if torch.compiler.is_compiling():
                 return func(*args, **(kwargs or {}))
-            return _watching((args, kwargs), lambda: func(*args, **(kwargs or {})))
+            return _call(func, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(_plain(self))
@@ -64,8 +81,44 @@ def on_plain_tensors(graph: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    targets = _pieces_in(kwargs.get("out"))
+    if kwargs.get("inplace") or _writes_first_argument(func):
+        targets = _pieces_in(args[0] if args else list(kwargs.values())[:1])
+    views = {id(piece._view): piece._view for piece in targets}.values()
+    for view in views:
+        prepare_for_write(view)
+    result = _watching((args, kwargs), lambda: func(*args, **kwargs))
+    if func in _COLLECTIVES:  # which leave the version counter as it was
+        if result is not None:
+            result.wait()
+        for view in views:
+            pass_on(view)
+    elif func in _TO_NUMPY:  # whose writes nothing would see
+        result.flags.writeable = False
+    return result
+
+
+def _writes_first_argument(func: Callable[..., Any]) -> bool:
+    return func in _COLLECTIVES or _is_in_place(getattr(func, "__name__", "").partition(".")[0])
+
+
+@cache
+def _is_in_place(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if re.fullmatch(r"\w*[^_]_", name) else None
+    if packet is None:
+        return name in _IN_PLACE_OPERATORS
+    tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
+    return torch.Tag.inplace_view not in tags and name != "requires_grad_"
+
+
+def _pieces_in(tree: Any) -> list[LocalPiece]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if type(leaf) is LocalPiece]
+
+
 def _watching(operands: Any, run: Callable[[], Any]) -> Any:
-    pieces = [leaf for leaf in _pytree.tree_leaves(operands) if type(leaf) is LocalPiece]
+    """Passes on any write that `run` makes, whether or not its name announced one."""
+    pieces = _pieces_in(operands)
     versions = [piece._version for piece in pieces]
     # A write that is about to be refused must not stay in the base's own memory.
     at_risk = list(filter(_is_stale_alias, pieces))

@@ -150,6 +150,9 @@ class TiedDTensor(DTensor):
         current_local(self)
         return super().__reduce_ex__(protocol)
 
+    def __copy__(self) -> torch.Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         current_local(self)
         return super().__deepcopy__(memo)

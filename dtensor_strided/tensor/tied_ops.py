@@ -123,7 +123,9 @@ def _untied(values: Iterable[Any], twins: Twins) -> tuple[Any, ...]:
         if isinstance(value, DTensor):
             if type(value) is not DTensor and "_tie" in value.__dict__:
                 if id(value) not in twins:
-                    twins[id(value)] = value, wrap(stored_local(value), value._spec)
+                    twin = wrap(stored_local(value), value._spec)
+                    vars(twin)["_is_twin"] = True  # Its writes are recorded as the view's.
+                    twins[id(value)] = value, twin
                 value = twins[id(value)][1]  # noqa: PLW2901
         elif type(value) is list:
             value = list(_untied(value, twins))  # noqa: PLW2901

@@ -21,7 +21,8 @@ from .._torch.core import (
 from .._torch.patches import Handler, Op, Patches, handler_tables, untraced
 from ..runtime.fallbacks import op_named
 from .ledger import record_writes
-from .roots import is_view
+from .local_piece import LocalPiece
+from .roots import is_view, root_of
 from .tied_ops import tie_of
 from .write_rules import check_unchanged, written_arguments, written_tensors
 from .write_through import pass_on
@@ -50,16 +51,19 @@ def recording(handler: Handler) -> Handler:
     @untraced
     def record(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = handler(op, args, kwargs)
-        _note_writes(written_tensors(op, args, kwargs))
+        note_writes(written_tensors(op, args, kwargs))
         return result
 
     return record
 
 
-def _note_writes(tensors: list[DTensor]) -> None:
+def note_writes(tensors: list[DTensor]) -> None:
     for tensor in tensors:
         if tie_of(tensor) is None:
             record_writes((tensor,))
+            if type(local := root_of(tensor).local) is LocalPiece:  # which `from_local` wrapped
+                with DisableTorchFunctionSubclass():
+                    pass_on(local._view)
         else:  # torch gave the op to another subclass of DTensor, which wrote into the buffer
             with DisableTorchFunctionSubclass():
                 pass_on(tensor)
@@ -79,7 +83,7 @@ def _watch_dispatch_tail(patches: Patches) -> None:
         if sharding.needs_redistribute and len(written) == 1 and is_view(written[0]):  # noqa: SIM102
             if isinstance(sharding.output_spec, DTensorSpec):
                 check_unchanged(op, written[0]._spec, sharding.output_spec)
-        _note_writes(written)
+        note_writes(written)
         return stock(dispatcher, op, args, kwargs, *rest)
 
     @untraced
@@ -101,7 +105,7 @@ def _run_if_it_escapes(
     if isinstance(result, OutputSharding):
         call.output_sharding = result
         results = dispatcher._dispatch_get_local_results_slow_path(op, args, call)
-        _note_writes(written_tensors(op, args, kwargs))
+        note_writes(written_tensors(op, args, kwargs))
         return dispatcher.wrap(results, result.output_spec)
     return result
 

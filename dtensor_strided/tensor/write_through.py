@@ -79,19 +79,29 @@ class WriteThrough:
             ledger.record(region, faithful)
 
 
+def prepare_for_write(view: Any) -> None:
+    """For a write that is about to be made, straight into the local tensor of a tied view."""
+    _write_to_current(view).begin()
+
+
 def pass_on(view: Any) -> None:
-    """For a write that has already been made, straight into the local tensor of a tied view."""
+    """For such a write, once it has been made."""
     tie = view._tie
     try:
-        write = WriteThrough(view)
-        if any(stale_links(*need) for need in [(tie, write.write.region), *write.needs]):
-            raise StridedError(
-                "this tensor is the to_local() of a view whose base has been written since, so a "
-                "write to it cannot be passed on. Take the view again."
-            )
+        write = _write_to_current(view)
         write.confirm()
     except BaseException:
-        tie.note_write(None)  # the buffer has a write that the base has not
+        tie.note_write(None, count=0)  # the buffer has a write that the base has not
         raise
     # Ranks that have a true view in this tie's place do not know where the write fell.
     write.commit(everywhere=not tie.needs_other_ranks)
+
+
+def _write_to_current(view: Any) -> WriteThrough:
+    write = WriteThrough(view)
+    if any(stale_links(*need) for need in [(view._tie, write.write.region), *write.needs]):
+        raise StridedError(
+            "this tensor is the to_local() of a view whose base has been written since, so a "
+            "write to it cannot be passed on. Take the view again."
+        )
+    return write

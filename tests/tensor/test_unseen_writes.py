@@ -7,7 +7,7 @@ import io
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, _random
-from torch.distributed.tensor.experimental import register_sharding
+from torch.distributed.tensor.experimental import local_map, register_sharding
 
 import dtensor_strided as ds
 from tests.cases import table
@@ -18,14 +18,16 @@ COUNTED = {
     "of an alias": lambda x: x.data.to_local().mul_(2),
     "of a view": lambda x: x.t().to_local().mul_(2),
     "of a view of to_local": lambda x: x.detach()[:, :].to_local().t().mul_(2),
+    "another DTensor": lambda x: wrapped_again(x).mul_(2),
+    "a view of another": lambda x: wrapped_again(x).t().mul_(2),
 }
-UNCOUNTED = {
-    "data": lambda x: x.to_local().data.mul_(2),
-    "another DTensor": lambda x: DTensor.from_local(x.to_local(), x.device_mesh, x.placements).mul_(
-        2
-    ),
-}
+UNCOUNTED = {"data": lambda x: x.to_local().data.mul_(2)}
 levels = pytest.mark.parametrize("keep_sharded", [False, True])
+
+
+def wrapped_again(x):
+    layout = {"shape": x.shape, "stride": x.stride()}
+    return DTensor.from_local(x.to_local(), x.device_mesh, x.placements, **layout)
 
 
 def pair(world):
@@ -92,6 +94,62 @@ def test_a_write_to_the_local_tensor_of_a_view_reaches_its_base(world, keep_shar
         with pytest.raises(ds.StridedError, match="has been written since"):
             local.zero_()
         assert_same(x, plain)
+
+
+@on_ranks(2, 3)
+@levels
+def test_a_write_to_the_local_tensor_of_a_view_puts_no_old_values_back(world, keep_sharded):
+    writes = [
+        lambda t: t.clamp_(min=-1),
+        lambda t: t.__setitem__((..., 1), 5),
+        lambda t: t.__ipow__(2),
+        lambda t: torch.neg(t, out=t),
+        lambda t: torch.nn.functional.relu(t, inplace=True),
+    ]
+    for write in writes:
+        x, plain = pair(world)
+        with ds.enable(keep_sharded=keep_sharded):
+            local = x[2:7].to_local()
+            x.to_local().data.mul_(2), plain.mul_(2)
+            write(local), write(plain[2:7])
+        assert_same(x, plain)
+
+
+@on_ranks(3)
+@levels
+def test_a_write_to_any_alias_of_a_views_local_tensor_reaches_its_base(world, keep_sharded):
+    writes = [
+        lambda v: wrapped_again(v).mul_(3),
+        lambda v: wrapped_again(v).t().mul_(3),
+        lambda v: copy.copy(v).mul_(3),
+        lambda v: local_map(lambda t: t, list(v.placements))(v[:3]).mul_(3) is v[3:].mul_(3),
+    ]
+    for write in writes:
+        x, plain = pair(world)
+        with ds.enable(keep_sharded=keep_sharded):
+            write(x[2:7]), plain[2:7].mul_(3)
+        assert_same(x, plain)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_collective_on_the_local_tensor_of_a_view_reaches_its_base(world, async_op):
+    x, plain = pair(world)
+    local = x[2:7].to_local()
+    torch.distributed.all_reduce(local, async_op=async_op), plain[2:7].mul_(2)
+    assert_same(x, plain)
+    if world.device == "cpu":
+        with pytest.raises(ValueError, match="read-only"):
+            local.numpy()[0] = 1
+
+
+@on_ranks(2)
+def test_a_write_to_a_neighbour_in_a_flat_buffer_leaves_a_view_current(world):
+    flat = world.numbered(8) + 8 * world.rank
+    a, b = (DTensor.from_local(part, world.meshes()[0], [Shard(0)]) for part in flat.split(4))
+    view = b[2:6]
+    a.mul_(2)
+    assert view.to_local().tolist() == b.full_tensor()[2:6].tolist()
 
 
 @on_ranks(2)

@@ -22,7 +22,7 @@ from ..._torch.core import (
 )
 from ..._torch.patches import Op, Patches
 from ...runtime.specs import Spec
-from ...tensor.ledger import record_writes
+from ...tensor.watching import note_writes
 from ...tensor.write_rules import written_tensors
 from . import general, indexed_ops
 from .operands import has_one_mesh, require_writable, tensors_in
@@ -45,7 +45,7 @@ def _on_miss(
         return stock(dispatcher, op, args, kwargs, call, try_cache)
     if (result := serve(op, args, kwargs, call)) is NotImplemented:
         return stock(dispatcher, op, args, kwargs, call, True)  # Its plan is cached in Python now.
-    record_writes(written_tensors(op, args, kwargs))
+    note_writes(written_tensors(op, args, kwargs))
     return result
 
 
