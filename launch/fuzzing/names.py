@@ -17,6 +17,14 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local()
 
 
+def rewrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Another DTensor over the same local tensor."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    layout: dict[str, Any] = {"shape": tensor.shape, "stride": tensor.stride()}
+    return DTensor.from_local(local(tensor), tensor.device_mesh, tensor.placements, **layout)
+
+
 def replicated(beside: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
     if not isinstance(beside, DTensor):
         return plain
@@ -34,6 +42,7 @@ NAMES: dict[str, Any] = {
     "torch": torch,
     "F": F,
     "local": local,
+    "rewrapped": rewrapped,
     "replicated": replicated,
     "like": like,
 }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import indexed, reductions, shifts, windows
 from .names import NAMES
 
 _SIZES = [1, 2, 3, 4, 4, 5, 6, 8, 8, 12]
@@ -19,7 +20,7 @@ PER_TENSOR = 25
 
 @dataclass
 class Program:
-    """`lines` start from `x` and name their views v1, v2, ... See `runner.run`."""
+    """`lines` start from `x` and name their views v1, v2, ... and new tensors r1, r2, ..."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -114,6 +115,8 @@ class _Writer:
             action = rng.random()
             if self.alone and len(self.values) > 1 and rng.random() < 0.3:
                 line = self._lone_step(name)
+            elif self.with_ops and rng.random() < 0.4:
+                line = self._op(name, self.values[name])
             elif action < 0.55 or len(self.values) == 1:
                 line = f"v{len(self.values)} = {self._view(name, self.values[name])}"
             elif action < 0.85:
@@ -122,6 +125,7 @@ class _Writer:
                 line = "" if self.program.compiled else f"check({name})"
             if line and self._runs(line):
                 lines.append(line)
+                self.values.pop(f"r{len(lines) - 1}", None)  # Its values may be rounded.
         writable = [name for name, t in self.values.items() if not _repeats(t)]
         if self.alone and not self.tracked and rng.random() < 0.5:
             self.program.lone_write = (
@@ -137,6 +141,23 @@ class _Writer:
         except (RuntimeError, IndexError, UserWarning, ValueError):
             return False
         return True
+
+    def _op(self, name: str, t: torch.Tensor) -> str:
+        family = self.rng.choice([indexed, indexed, reductions, shifts, windows])
+        if family is indexed:
+            return (
+                indexed.draw(self.rng, name, t) if self._is_writable() and not _repeats(t) else ""
+            )
+        # Autograd would refuse an operand that it saved, once a later line wrote to it.
+        operand = f"{name}.clone()" if self.tracked else name
+        return f"r{len(self.program.lines)} = {family.draw(self.rng, operand, t)}"
+
+    def _is_writable(self) -> bool:
+        """Compile refuses a write to any part of overlapping windows."""
+        return not self.program.compiled or not (
+            any(".unfold(" in line for line in self.program.lines)
+            or any(_repeats(view, expanded=False) for view in self.values.values())
+        )
 
     def _lone_step(self, name: str) -> str:
         step = self.rng.choice(["read", "read", "to_local", "repr", "failed write"])
@@ -193,11 +214,8 @@ class _Writer:
         rng, k = self.rng, self.rng.randint(2, 9)
         options = [f"{name}.zero_()", f"{name}.fill_({k})", f"{name}[...] = {k}"]
         compiled = self.program.compiled
-        if compiled and (
-            any(".unfold" in line for line in self.program.lines)
-            or any(_repeats(view, expanded=False) for view in self.values.values())
-        ):
-            return ""  # compile refuses a write to any part of overlapping windows
+        if not self._is_writable():
+            return ""
         if _repeats(t):
             # Only a fill has a meaning here. Autograd gives none to that, and an exchanged view
             # refuses it when it is read as another type.
@@ -205,7 +223,7 @@ class _Writer:
             return "" if self.tracked or reinterpreted else rng.choice(options)
         options += [f"{name}.mul_(-2)", f"{name}.neg_()"]
         if not self.tracked:  # autograd refuses a write to what `to_local` gives
-            options += [f"local({name}).mul_(-3)"] * 2
+            options += [f"local({name}).mul_(-3)"] * 2 + [f"rewrapped({name}).mul_(-3)"]
         if not compiled or len(self.program.mesh) == 1:  # torch cannot trace it for strided shards
             options += [f"{name}.copy_({name} * 3)"]
         if "Partial()" not in self.program.placements:
