@@ -78,3 +78,16 @@ def test_uneven_shards_of_a_conjugate_can_be_gathered(world):
     assert_same(x, plain.conj())
     assert_same(x.redistribute(placements=[Shard(1)]), plain.conj(), geometry=False)
     torch.testing.assert_close(torch.fft.fft2(x).full_tensor(), torch.fft.fft2(plain.conj()))
+
+
+@on_ranks(3)
+def test_a_complex_signal_can_be_convolved(world):
+    plain = (world.numbered(1, 2, 7) * (1 + 2j)).requires_grad_()
+    weight = world.numbered(3, 2, 3) * (2 - 1j)
+    x = world.place(plain, [Shard(2)])
+    got, want = F.conv1d(x, world.place(weight, [Replicate()])), F.conv1d(plain, weight)
+    assert_same(got, want, geometry=False)
+    got.real.sum().backward(), want.real.sum().backward()
+    assert_same(x.grad, plain.grad, geometry=False)
+    with torch.inference_mode():
+        assert_same(F.conv1d(x, world.place(weight, [Replicate()])), want, geometry=False)
