@@ -76,7 +76,9 @@ def random_program(seed: int, meshes: list[tuple[int, ...]], shares: Shares) -> 
         storage=rng.choice(["dense"] * 5 + ["offset", "gapped", "transposed"]),
     )
     alone = rng.random() < shares.alone and not compiled
-    _Writer(rng, program, alone, with_ops=rng.random() < shares.ops).write(rng.randint(2, 8))
+    # Below domain_parallel, ops may use torch's own collectives, and no backend has them for int16.
+    with_ops = rng.random() < shares.ops and dtype != "int16"
+    _Writer(rng, program, alone, with_ops).write(rng.randint(2, 8))
     return program
 
 
