@@ -7,7 +7,7 @@ from math import prod
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from .._torch.core import DisableTorchFunction, _disable_current_modes
 from ..ops.arguments import checked_request
@@ -129,10 +129,21 @@ def _of_existing(view: DTensor) -> Explanation:
         received_bytes=tuple(map(sum, zip(*received, strict=True))),
         gather_bytes=tuple(count * itemsize for count in _missing(sharded)),
         forced_by=_crossings(plan) if plan else (),
-        remedy=_remedy(plan.request, plan.fetch_dims, base) if plan else None,
+        remedy=_remedy_for_any_op(links, drawn) if plan else None,
         out_of_date=is_out_of_date(view),
         _request=drawn,
     )
+
+
+def _remedy_for_any_op(links: list[Tie], whole_view: Request | None) -> Placements:
+    """The ops that made the view are not known, so only a dim that it takes whole is safe."""
+    plans = [link.plan for link in links if isinstance(link, ExchangeTie)]
+    mesh_dims = tuple(sorted({m for plan in plans for m in plan.fetch_dims}))
+    placements = links[-1].base.spec.placements
+    first = remedy(plans[-1].request, mesh_dims, placements)
+    if whole_view is not None and remedy(whole_view, mesh_dims, placements) == first:
+        return first
+    return tuple(Replicate() if m in mesh_dims else p for m, p in enumerate(placements))
 
 
 def _bytes_to_fill(tie: Tie, mesh: DeviceMesh) -> list[int]:

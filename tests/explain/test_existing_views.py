@@ -40,6 +40,27 @@ def test_it_reports_what_a_refresh_moves(world):
             assert plan.grids() in str(plan)
 
 
+@on_ranks(2, 4)
+def test_the_remedy_makes_the_same_ops_local(world):
+    cases = [
+        ((8,), lambda x: x[::2]),
+        ((8, 4), lambda x: x[1:]),
+        ((8, 4), lambda x: x[4, 1]),
+        ((8, 4), lambda x: x[1:, ::2]),
+        ((8, 4), lambda x: x.view(-1)[4:].view(7, 4)),
+    ]
+    for mesh in world.meshes():
+        for size, take in cases:
+            placements = [Shard(m % len(size)) for m in range(mesh.ndim)]
+            x = world.place(world.numbered(*size), placements, mesh)
+            mended = x.redistribute(placements=ds.explain(take(x)).remedy)
+            with Collectives() as sent:
+                take(mended)
+            assert sent.count == 0, (size, mended.placements)
+    x = world.place(world.numbered(8, 4), [Shard(0)])
+    assert ds.explain(x[1:]).remedy == (Shard(1),)
+
+
 @on_ranks(2)
 def test_it_says_when_a_view_is_out_of_date_and_leaves_it_so(world):
     x = world.place(world.numbered(8, 4), [Shard(0)])
