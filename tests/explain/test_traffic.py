@@ -3,12 +3,19 @@
 import inspect
 import json
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._higher_order_ops.wrap import InductorCompiledCallable, inductor_compiled_code
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._debug_mode import DebugMode
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_strided as ds
@@ -118,6 +125,64 @@ def test_only_what_dtensor_causes_is_counted(world):
     assert summary(seen) == [(line, "distribute_tensor", "gather", 1, 4 * ROW * world.rank)]
 
 
+@on_ranks(2)
+def test_plain_collectives_in_a_backward_pass_are_not_counted(world):
+    x = rows(world).requires_grad_()
+    x.register_hook(lambda grad: dist.all_reduce(world.numbered(100)))
+    view = x.unfold(0, 3, 1)
+    with ds.traffic(limit=ROW):
+        view.backward(torch.ones_like(view))
+
+    layer = fully_shard(torch.nn.Linear(4, 4), mesh=world.mesh(), reshard_after_forward=True)
+    layer.register_forward_hook(lambda _, args, y: y + x.to_local().sum(), prepend=True)
+    with ds.traffic(limit=0) as seen:
+        layer(torch.ones(2, 4, device=world.device)).sum().backward()
+        with CommDebugMode():
+            dist.all_reduce(world.numbered(100))
+    assert seen.rows == []
+
+
+@on_ranks(2)
+def test_a_group_of_one_rank_moves_nothing(world):
+    x = rows(world, placements=[Shard(1), Shard(0)], mesh=world.mesh(1, 2))
+    with ds.traffic(limit=0) as seen:
+        x.var(1)
+    assert seen.rows == []
+
+
+@on_ranks(2)
+def test_dtensors_inside_another_subclass_and_writes_to_local_tensors(world):
+    x = rows(world)
+    pair, view = TwoTensor(x, x.clone()), x.as_strided((7, 4), (4, 1), 4)
+    with ds.traffic() as seen:
+        _, line = pair.cumsum(0), here()
+    assert summary(seen) == [(line, "cumsum", "gather", 2, 8 * ROW)]
+    with ds.traffic() as seen:
+        view.to_local().add_(1)
+    assert {row.op for row in seen.rows} == {"add_"}
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("inner", [nullcontext, CommDebugMode, lambda: ds.traffic(limit=1000)])
+def test_a_limit_stops_all_groups_of_a_mesh_whatever_is_opened_inside_it(world, inner):
+    mesh, plain = world.mesh(2, 2), world.numbered(3, 4)
+    grid = world.place(plain, [Shard(0), Shard(1)], mesh)
+    for run in (lambda: grid.var(1), lambda: distribute_tensor(plain, mesh, grid.placements)):
+        refused = pytest.raises(ds.StridedError, match="It was not sent")
+        with refused, ds.traffic(limit=8) as seen, inner():
+            run()
+        assert seen.rows == []
+
+
+@on_ranks(4)
+def test_ranks_with_different_limits_are_told_so(world):
+    grid = world.place(world.numbered(3, 4), [Shard(0), Shard(1)], world.mesh(2, 2))
+    dist.barrier()
+    with pytest.raises(ds.StridedError, match="same limit"), ds.traffic(limit=100 + world.rank):
+        grid.full_tensor()
+    assert_same(grid, world.numbered(3, 4))
+
+
 @on_ranks(4)
 @pytest.mark.parametrize("enabled", [True, False])
 def test_every_rank_raises_before_a_collective_over_the_limit(world, enabled):
@@ -165,9 +230,10 @@ def test_blocks_nest_and_leave_other_modes_and_results_alone(world):
     assert_same(x, plain)
     assert inner.calls == comm.get_total_counts() == 2
     assert outer.bytes == inner.bytes + 4 * ROW
-    with ds.traffic() as outer, ds.traffic() as inner:
-        x.unfold(0, 3, 1)
-    assert outer.rows == inner.rows != []
+    for limits in ((None, None), (None, ROW), (ROW, None)):
+        with ds.traffic(limits[0]) as outer, ds.traffic(limits[1]) as inner:
+            x.unfold(0, 3, 1)
+        assert outer.rows == inner.rows != []
 
 
 @on_ranks(2)
@@ -217,3 +283,21 @@ def test_a_compiled_graph_is_charged_to_its_function(world, backend):
     assert_same(y, world.numbered(8, 4).unfold(0, 3, 1).sum(-1), geometry=False)
     with pytest.raises(ds.StridedError, match="compiled graph"), ds.traffic(limit=ROW - 1):
         step(x)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("outer", [nullcontext, DebugMode])
+def test_a_graph_that_is_wrapped_as_one_op_is_seen_into(world, outer):
+    def wrapped(graph, inputs):  # as inductor's option wrap_inductor_compiled_regions does
+        region = InductorCompiledCallable(make_boxed_func(graph))
+        return make_boxed_func(lambda *args: inductor_compiled_code(region, list(args)))
+
+    step = torch.compile(
+        lambda x: x.unfold(0, 3, 1).sum(-1), backend=aot_autograd(fw_compiler=wrapped)
+    )
+    x = rows(world)
+    step(x)
+    with outer() as trace, ds.traffic() as seen:
+        step(x)
+    assert [(row.op, row.bytes) for row in seen.rows] == [("(compiled graph)", ROW)]
+    assert trace is None or "inductor_compiled_code" in trace.debug_string()

@@ -41,6 +41,8 @@ def measure(op: OpOverload, args: tuple[Any, ...]) -> Collective | None:
         return None
     group = _process_group(group)
     ranks, me, given = group.size(), group.rank(), _nbytes(inputs)
+    if ranks == 1:
+        return None
     collective = partial(Collective, group, tensors[0].device)
 
     if "output_split_sizes" in named:

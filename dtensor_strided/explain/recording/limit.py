@@ -12,7 +12,7 @@ from ...runtime import specs
 from ...runtime.cache import cached
 from ...runtime.exchange import Transfer
 from ...runtime.listing import IndexLists
-from ...runtime.routes import hops_for
+from ...runtime.routes import hops_for, route_for
 from ...runtime.specs import Spec
 from ...runtime.tracing import unobserved
 from ...sharding.plan.loads import Way
@@ -26,6 +26,7 @@ class Limit:
     def __init__(self, nbytes: int) -> None:
         self._nbytes = nbytes
         self._overrun: str | None = None
+        self._shared_by: set[DeviceMesh] = set()  # all of whose ranks are known to have this limit
 
     def check_transfer(self, row: Row, transfer: Transfer, spec: Spec) -> None:
         """The package's own exchange: any rank can work out what all the others receive."""
@@ -39,10 +40,13 @@ class Limit:
         everyone = dist.get_world_size() if mesh is None else prod(mesh.shape)
         if group.size() == everyone and collective.is_uniform:
             self._refuse_over(row, most)
-        elif collective.is_joint and (mesh is not None or group.size() == everyone):
+        elif collective.is_joint and mesh is not None:
             # With uneven shards, each group of a mesh has a size of its own.
-            groups = [group] if mesh is None else mesh.get_all_groups()
-            self._refuse_over(row, _largest(most, groups, collective.device))
+            device = torch.device(mesh.device_type)
+            self._require_shared(mesh, device)
+            self._refuse_over(row, _largest(most, mesh.get_all_groups(), device))
+        elif collective.is_joint and group.size() == everyone:
+            self._refuse_over(row, _largest(most, [group], collective.device))
         elif most > self._nbytes and self._overrun is None:
             # Raising now would leave the ranks that do not know waiting for this one.
             self._overrun = f"{self._describe(row, most)} It could not be stopped on every rank."
@@ -50,6 +54,14 @@ class Limit:
     def raise_if_overrun(self) -> None:
         if self._overrun is not None:
             raise StridedError(self._overrun)
+
+    def _require_shared(self, mesh: DeviceMesh, device: torch.device) -> None:
+        """A rank without this limit would pair its own collective with the comparison of sizes."""
+        if mesh not in self._shared_by:
+            meeting = route_for(mesh, tuple(range(mesh.ndim)), device).meeting
+            action = f"checking a collective against traffic(limit={self._nbytes})"
+            meeting.confirm(("limit", self._nbytes), action, "Give every rank the same limit.")
+            self._shared_by.add(mesh)
 
     def _refuse_over(self, row: Row, most: int) -> None:
         if most > self._nbytes:

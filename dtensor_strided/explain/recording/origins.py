@@ -6,20 +6,29 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from types import FrameType
 from typing import Any, NamedTuple
+
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from ..._torch.core import _current_autograd_node, redistribute_local_tensor
 from ...runtime.call_site import PACKAGE_FOLDER, TORCH_FOLDER
 from ...runtime.exchange import Transfer
 from ...runtime.specs import Spec
+from ...tensor.local_piece import LocalPiece
 from ...tensor.tie import refresh
 from ...tensor.tied import TiedDTensor
 from .table import COMPILED
 
-_OWN = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _DTENSOR = os.path.join(TORCH_FOLDER, "distributed", "tensor", "")
 _GRAPH_RUNNER = os.path.join(TORCH_FOLDER, "_functorch", "_aot_autograd", "")
+# Code that starts collectives for DTensors. The rest of the package also wraps FSDP2 and autograd,
+# and so lies beneath collectives on plain tensors too.
+_SENDERS = (_DTENSOR, *(os.path.join(PACKAGE_FOLDER, part, "") for part in ("ops", "runtime")))
+_DEBUG_MODES = os.path.join(_DTENSOR, "debug", "")
 _FORMATTED_FRAME = re.compile(r'\s*File "(.*)", line (\d+), in (.*)')
 # These communicate without dispatching an op on a DTensor.
 _ENTRY_POINTS = {"distribute_tensor", "from_local", "full_tensor", "redistribute", "to_local"}
@@ -31,6 +40,7 @@ _WATCHED = tuple(
         Transfer.run,
         refresh,
         TiedDTensor.__torch_function__,
+        LocalPiece.__torch_function__,
     )
 )
 
@@ -47,23 +57,26 @@ class Origin(NamedTuple):
     backward: bool
     entry: str | None  # the DTensor function that the line called, or COMPILED
     in_dtensor: bool  # False for a collective that the user, or FSDP, calls on plain tensors
+    mesh: DeviceMesh | None  # all of whose ranks are here too; None if that is not known
     redistribution: tuple[Spec, Spec] | None  # torch's, if one is under way: from, to
     transfer: Transfer | None  # the package's, if one is under way
     is_refresh: bool
 
 
 def origin() -> Origin:
-    frames, running = [], {}
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        frames.append(Frame(frame.f_code.co_filename, line, frame.f_code.co_name))
-        if frame.f_code in _WATCHED:
-            running[frame.f_code] = frame.f_locals
-    redistributing, transferring, refreshing, tied_call = map(running.get, _WATCHED)
+    stack = list(traceback.walk_stack(inspect.currentframe().f_back))  # type: ignore[union-attr]
+    frames = [Frame(live.f_code.co_filename, line, live.f_code.co_name) for live, line in stack]
     node = _current_autograd_node()
     place, called = _nearest_user_frame(_with_forward_pass(frames, node))
 
-    entry = _entry_point(called) or (tied_call["func"].__name__ if tied_call else None)
-    files = (frame.file for frame in called if not frame.file.startswith(_OWN))
+    # Whose collective it is does not depend on the forward pass: any node may have FSDP2's hooks.
+    recent = [live for live, _ in stack[: len(_since_backward(frames))]]
+    running = {live.f_code: live.f_locals for live in reversed(recent) if live.f_code in _WATCHED}
+    redistributing, transferring, refreshing, *calls = map(running.get, _WATCHED)
+    inner = _nearest_user_frame(_since_backward(frames))[1]
+    senders = [live for live, frame in zip(recent, inner, strict=False) if _is_sender(frame)]
+
+    functions = (call["func"].__name__ for call in calls if call)
     specs = None
     if redistributing:
         specs = redistributing["current_spec"], redistributing["target_spec"]
@@ -71,12 +84,30 @@ def origin() -> Origin:
         place.file,
         place.line,
         backward=node is not None,
-        entry=entry,
-        in_dtensor=bool(entry) or any(f.startswith((_DTENSOR, PACKAGE_FOLDER)) for f in files),
+        entry=_entry_point(called) or next(functions, None),
+        in_dtensor=bool(senders or specs or transferring) or _entry_point(inner) == COMPILED,
+        mesh=specs[0].mesh if specs else _mesh_in(senders),
         redistribution=specs,
         transfer=transferring["self"] if transferring else None,
         is_refresh=refreshing is not None,
     )
+
+
+def _is_sender(frame: Frame) -> bool:
+    return frame.file.startswith(_SENDERS) and not frame.file.startswith(_DEBUG_MODES)
+
+
+def _mesh_in(frames: list[FrameType]) -> DeviceMesh | None:
+    """A collective names only its group, but the code that starts it has the mesh at hand."""
+    for frame in frames:
+        for value in frame.f_locals.values():
+            if isinstance(value, DeviceMesh | DTensor):
+                return value.device_mesh if isinstance(value, DTensor) else value
+    return None
+
+
+def _since_backward(frames: list[Frame]) -> list[Frame]:
+    return list(takewhile(lambda frame: frame.function != "_engine_run_backward", frames))
 
 
 def _entry_point(called: list[Frame]) -> str | None:
@@ -89,10 +120,7 @@ def _entry_point(called: list[Frame]) -> str | None:
 def _with_forward_pass(frames: list[Frame], node: Any) -> Iterator[Frame]:
     """The stack, innermost first, as if the forward pass had called its own backward."""
     while node is not None and "traceback_" in node.metadata:
-        for frame in frames:
-            if frame.function == "_engine_run_backward":
-                break
-            yield frame
+        yield from _since_backward(frames)
         matches = map(_FORMATTED_FRAME.match, reversed(node.metadata["traceback_"]))
         frames = [Frame(match[1], int(match[2]), match[3]) for match in matches if match]
         node = node.metadata.get("parent_")  # set if an earlier backward pass made this node

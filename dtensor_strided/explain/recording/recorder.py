@@ -1,10 +1,12 @@
 """The dispatch mode behind `traffic`: it sees each op on DTensors, and the collectives beneath."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor, Placement
 
 from ..._torch.core import (
@@ -31,17 +33,24 @@ class _Call:
 
     name: str
     operand: DTensor
-    rows: list[Row] = field(default_factory=list)
+    rows: list[tuple[Traffic, Row]] = field(default_factory=list)
+
+
+class _Running(threading.local):
+    call: _Call | None = None  # shared by the recorders of nested blocks
+
+
+_running = _Running()
 
 
 class Recorder(TransferObserver):
-    """For the length of each op on DTensors, a second recorder that has a `call` takes over."""
+    """It sees each op on DTensors twice: to open a `_Call`, and then to pass it on to DTensor."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, table: Traffic, limit: Limit | None, call: _Call | None = None) -> None:
+    def __init__(self, table: Traffic, limit: Limit | None) -> None:
         super().__init__()
-        self._table, self._limit, self._call = table, limit, call
+        self._table, self._limit = table, limit
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -50,74 +59,94 @@ class Recorder(TransferObserver):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
-            return func(*args, **kwargs)
-        if any(issubclass(cls, DTensor) for cls in types):
-            if self._call:
+            return self._run_higher_order_op(func, args, kwargs)
+        if types and (operands := _dtensors((args, kwargs))):
+            if _running.call:
                 return NotImplemented  # DTensor runs the op, while this mode stays on.
             with DisableTorchFunctionSubclass() if TiedDTensor in types else nullcontext():
-                return self._run_op(func, args, kwargs)
-        if collective := measure(func, args):
-            self._on_collective(collective)
-        return func(*args, **kwargs)
+                return self._run_op(func, args, kwargs, operands)
+        collective = measure(func, args)
+        row = collective and self._admit(collective)
+        result = func(*args, **kwargs)  # The limit of an outer block may still refuse it.
+        if row and _running.call:
+            _running.call.rows.append((self._table, row))
+        elif row:
+            self._table.add(row)
+        return result
 
     def before_transfer(self, transfer: Transfer, spec: Spec) -> None:
         if self._limit:
-            row = self._row(origin()._replace(transfer=transfer), "halo")
+            row = _row(origin()._replace(transfer=transfer), "halo")
             self._limit.check_transfer(row, transfer, spec)
 
-    def _run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        operands = _dtensors((args, kwargs))
+    def _run_op(self, op: OpOverload, args: Any, kwargs: Any, operands: list[DTensor]) -> Any:
         sharded = (x for x in operands if not all(p.is_replicate() for p in x.placements))
         call, after = _Call(op.overloadpacket.__name__, next(sharded, operands[0])), ""
-        inner = Recorder(self._table, self._limit, call)
+        recorders, others = self._modes()
+        # Above the others, a limit keeps them from counting a collective that it refuses. Beneath
+        # them, recorders let them see the op on DTensors.
+        has_limit = any(recorder._limit for recorder in recorders)
+        _running.call = call
         try:
-            # A limit goes first, so that no other mode counts a collective that it refuses.
-            with inner if self._limit else _beneath_other_modes(inner):
+            with _modes_as([*others, *recorders] if has_limit else [*recorders, *others]):
                 result = op(*args, **kwargs)
             if call.rows:
                 after = _text((_dtensors(result) or operands)[0].placements)
             return result
         finally:
-            for row in call.rows:
-                self._table.add(row._replace(after=row.after or after))
+            _running.call = None
+            for table, row in call.rows:
+                table.add(row._replace(after=row.after or after))
 
-    def _on_collective(self, collective: Collective) -> None:
-        source = origin()
-        if not (self._call or source.in_dtensor):
-            return
-        row = self._row(source, collective.kind)
+    def _run_higher_order_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Torch runs these with no mode on, which would hide a wrapped graph's collectives."""
+        if op.name() != "inductor_compiled_code" or not callable(graph := args[0]):
+            return op(*args, **kwargs)
+        recorders, others = self._modes()
+        with _modes_as([*recorders, *others]):
+            return op(*args, **kwargs) if others else graph(*args[1:])
+
+    def _modes(self) -> tuple[list["Recorder"], list[Any]]:
+        """The recorders that are on, with this one, and the other modes."""
+        stack = [*_get_current_dispatch_mode_stack(), self]
+        recorders = [mode for mode in stack if isinstance(mode, Recorder)]
+        return recorders, [mode for mode in stack if not isinstance(mode, Recorder)]
+
+    def _admit(self, collective: Collective) -> Row | None:
+        """Raises if it is over the limit. Returns its row, unless it is not one to record."""
+        source, call = origin(), _running.call
+        if not (call or source.in_dtensor):
+            return None
+        row = _row(source, collective.kind)
         if self._limit and source.transfer is None:
-            mesh = self._call.operand.device_mesh if self._call else None
-            mesh = source.redistribution[0].mesh if source.redistribution else mesh
+            mesh = call.operand.device_mesh if call and not source.redistribution else source.mesh
             self._limit.check_collective(row, collective, mesh)
-        if collective.calls:
-            add = self._call.rows.append if self._call else self._table.add
-            add(row._replace(bytes=collective.received))
+        return row._replace(bytes=collective.received) if collective.calls else None
 
-    def _row(self, source: Origin, kind: Kind) -> Row:
-        name, before, after = source.entry or "(unknown)", "", ""
-        if self._call:
-            name, before = self._call.name, _text(self._call.operand.placements)
-        elif source.transfer:
-            before, after = _ends(source.transfer)
-        if source.redistribution:
-            before, after = (_text(spec.placements) for spec in source.redistribution)
-        if source.is_refresh:
-            kind = "refresh"
-        elif source.transfer and _replicates(source.transfer):
-            kind = "gather"
-        return Row(source.file, source.line, name, source.backward, before, after, kind, 1, 0)
+
+def _row(source: Origin, kind: Kind) -> Row:
+    name, before, after = source.entry or "(unknown)", "", ""
+    if call := _running.call:
+        name, before = call.name, _text(call.operand.placements)
+    elif source.transfer:
+        before, after = _ends(source.transfer)
+    if source.redistribution:
+        before, after = (_text(spec.placements) for spec in source.redistribution)
+    if source.is_refresh:
+        kind = "refresh"
+    elif source.transfer and _replicates(source.transfer):
+        kind = "gather"
+    return Row(source.file, source.line, name, source.backward, before, after, kind, 1, 0)
 
 
 @contextmanager
-def _beneath_other_modes(mode: Recorder) -> Iterator[None]:
-    """So that they still see the op on DTensors, which `mode` passes straight to DTensor."""
-    others = _get_current_dispatch_mode_stack()
-    replace_top_modes(others, [mode, *others])
+def _modes_as(modes: list[Any]) -> Iterator[None]:
+    before = _get_current_dispatch_mode_stack()
+    replace_top_modes(before, modes)
     try:
         yield
     finally:
-        replace_top_modes([mode, *others], others)
+        replace_top_modes(modes, before)
 
 
 def _replicates(transfer: Transfer) -> bool:
@@ -137,7 +166,14 @@ def _ends(transfer: Transfer) -> list[str]:
 
 
 def _dtensors(tree: object) -> list[DTensor]:
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, DTensor)]
+    """Also those that another tensor subclass wraps."""
+    found = []
+    for leaf in _pytree.tree_leaves(tree):
+        if isinstance(leaf, DTensor):
+            found.append(leaf)
+        elif isinstance(leaf, torch.Tensor) and hasattr(leaf, "__tensor_flatten__"):
+            found += _dtensors([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+    return found
 
 
 def _text(placements: Sequence[Placement]) -> str:
