@@ -248,6 +248,18 @@ def test_views_of_views_and_writes_are_named(world):
     assert {(row.before, row.after) for row in seen.rows} == {("S(0)", "S(0)")}
 
 
+@on_ranks(2)
+def test_ops_that_are_served_above_dispatch_are_named(world):
+    ds.enable(domain_parallel=True)
+    x = world.place(world.numbered(1, 2, 8), [Shard(2)]).requires_grad_()
+    with ds.traffic() as seen:
+        for y in (torch.nn.CircularPad1d(2)(x), x.as_strided((5, 3), (3, 1), 1)):
+            y.backward(torch.ones_like(y))
+    assert {(row.op, row.backward) for row in seen.rows} == {
+        (op, backward) for op in ("pad", "as_strided") for backward in (False, True)
+    }
+
+
 @on_ranks(3)
 def test_a_compiled_halo_over_the_limit_leaves_no_rank_waiting(world):
     x = rows(world, 12)

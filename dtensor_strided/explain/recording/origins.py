@@ -29,6 +29,7 @@ _GRAPH_RUNNER = os.path.join(TORCH_FOLDER, "_functorch", "_aot_autograd", "")
 # and so lies beneath collectives on plain tensors too.
 _SENDERS = (_DTENSOR, *(os.path.join(PACKAGE_FOLDER, part, "") for part in ("ops", "runtime")))
 _DEBUG_MODES = os.path.join(_DTENSOR, "debug", "")
+_FUNCTIONAL = os.path.join(TORCH_FOLDER, "nn", "functional.py")
 _FORMATTED_FRAME = re.compile(r'\s*File "(.*)", line (\d+), in (.*)')
 # These communicate without dispatching an op on a DTensor.
 _ENTRY_POINTS = {"distribute_tensor", "from_local", "full_tensor", "redistribute", "to_local"}
@@ -55,7 +56,7 @@ class Origin(NamedTuple):
     file: str
     line: int
     backward: bool
-    entry: str | None  # the DTensor function that the line called, or COMPILED
+    entry: str | None  # the function that the line called, or COMPILED; for when no op is seen
     in_dtensor: bool  # False for a collective that the user, or FSDP, calls on plain tensors
     mesh: DeviceMesh | None  # all of whose ranks are here too; None if that is not known
     redistribution: tuple[Spec, Spec] | None  # torch's, if one is under way: from, to
@@ -84,7 +85,7 @@ def origin() -> Origin:
         place.file,
         place.line,
         backward=node is not None,
-        entry=_entry_point(called) or next(functions, None),
+        entry=_entry_point(called) or next(functions, None) or _function_name(called, node),
         in_dtensor=bool(senders or specs or transferring) or _entry_point(inner) == COMPILED,
         mesh=specs[0].mesh if specs else _mesh_in(senders),
         redistribution=specs,
@@ -115,6 +116,16 @@ def _entry_point(called: list[Frame]) -> str | None:
         return COMPILED
     ours = (f.function for f in reversed(called) if f.file.startswith((_DTENSOR, PACKAGE_FOLDER)))
     return next((name for name in ours if name in _ENTRY_POINTS), None)
+
+
+def _function_name(called: list[Frame], node: Any) -> str | None:
+    """For what is served above DTensor's dispatch, as circular padding is."""
+    if functional := [frame.function for frame in called if frame.file == _FUNCTIONAL]:
+        return functional[0]
+    if node is None:
+        return None
+    words = re.findall(r"[A-Z][a-z0-9]*", re.sub(r"Backward\d*$", "", node.name()))
+    return "_".join(words).lower()  # `AsStridedBackward0` gives `as_strided`
 
 
 def _with_forward_pass(frames: list[Frame], node: Any) -> Iterator[Frame]:
