@@ -56,18 +56,19 @@ class Transfer:
         """For a transfer that every rank is known to make. Returns its number on its route."""
         meeting = self._meeting(like)
         number = meeting.begin_exchange() if meeting else 0
-        self._ask_leave(spec, like)
+        self.ask_leave(spec, like)
         return number
 
     def confirm(
         self, spec: Spec, like: torch.Tensor, subject: object, action: str, remedy: str
     ) -> None:
         """For a transfer that a rank might be making alone. `subject` must be equal on all."""
-        self._ask_leave(spec, like)
+        self.ask_leave(spec, like)
         if meeting := self._meeting(like):
             meeting.confirm((self.tag, subject), action, remedy)
 
-    def _ask_leave(self, spec: Spec, like: torch.Tensor) -> None:
+    def ask_leave(self, spec: Spec, like: torch.Tensor) -> None:
+        """Raises, on every rank, if a policy or a limit forbids this transfer."""
         permit(self.plans, self.mesh_dims, spec)
         if _len_torch_dispatch_stack() and self.mesh_dims and has_values(like):
             for mode in _get_current_dispatch_mode_stack():

@@ -159,7 +159,9 @@ class _Store(Store):
             self._transfer.begin(spec, like)
 
     def reload(self) -> None:
-        transfer = prepare(self._base.spec, (self._plan,), Way.RELOAD, self._base.local)
+        spec, like = self._base.spec, self._base.local
+        transfer = prepare(spec, (self._plan,), Way.RELOAD, like)
+        transfer.ask_leave(spec, like)
         transfer.run([self._raw_base, self._values], [1])
 
     def run(self) -> bool:
