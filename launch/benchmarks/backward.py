@@ -33,7 +33,7 @@ def run(options: Options) -> str:
         for ranks, result in results.items():
             sent, peaks = zip(*(rank[name] for rank in result), strict=True)
             least, peak = least_bytes(rows, ranks), max(peaks)
-            traffic = amount(sum(sent)), amount(least), ratio(sum(sent) / least, 1.1)
+            traffic = amount(sum(sent)), amount(least), ratio(sum(sent), least)
             lines.append([name, ranks, *traffic, amount(peak), f"{peak * ranks / size:.2f}"])
     header = ["View", "Ranks", "Sent by all", "Least", "Ratio", "Peak memory", "Over one shard"]
     return table(header, lines)

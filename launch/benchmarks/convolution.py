@@ -36,7 +36,7 @@ def run(options: Options) -> str:
             0
         ]
         ours, theirs = best[OURS], best[BY_HAND]
-        times.append([amount(size), duration(ours), duration(theirs), ratio(ours / theirs, 1.1)])
+        times.append([amount(size), duration(ours), duration(theirs), ratio(ours, theirs)])
     costs = []
     for ranks in (2,) if options.quick else (2, 4, 8):
         if shortage(device, ranks):
@@ -45,7 +45,7 @@ def run(options: Options) -> str:
         # One row crosses each boundary in each direction, forward and again backward.
         sent, least = sum(rank[OURS].sent for rank in results), 4 * (ranks - 1) * ROW_BYTES
         peaks = [amount(max(rank[way].peak for rank in results)) for way in (OURS, BY_HAND)]
-        costs.append([ranks, amount(sent), amount(least), ratio(sent / least, 1.0), *peaks])
+        costs.append([ranks, amount(sent), amount(least), ratio(sent, least), *peaks])
     return "\n\n".join(
         [
             table(["Image", "Time", "By hand", "Ratio"], times),

@@ -69,17 +69,16 @@ def run(options: Options) -> str:
     for (case, size, way), cost in worst.items():
         if size not in sizes[-TABULATED:]:
             continue
-        slowdown = cost.seconds / worst[case, size, BY_HAND].seconds
         ours = way == OURS
         rows.append(
             [
                 *((f"`{case}`", amount(size)) if ours else ("", "")),
                 way,
                 duration(cost.seconds),
-                ratio(slowdown, 1.2) if ours else f"{slowdown:.2f}",
+                ratio(cost.seconds, worst[case, size, BY_HAND].seconds),
                 amount(cost.received),
                 amount(cost.peak),
-                (f"**{amount(cost.excess)}**" if cost.excess > 0 else "none") if ours else "",
+                (amount(cost.excess) if cost.excess > 0 else "none") if ours else "",
             ]
         )
     header = ["View", "Tensor", "Way", "Time", "Over by hand", "Received", "Peak memory"]

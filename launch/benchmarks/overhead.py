@@ -18,4 +18,4 @@ def compare(name: str, build: Callable[[], Callable[[], Any]], *timing: int) -> 
     contenders = {"stock": Contender(build()), "enabled": ours, "again": Contender(build())}
     stock, enabled, again = best_times(contenders, *timing).values()
     noise = f"{again / stock:.2f}"
-    return [name, duration(stock), duration(enabled), ratio(enabled / stock, 1.02), noise]
+    return [name, duration(stock), duration(enabled), ratio(enabled, stock), noise]

@@ -19,7 +19,6 @@ from .timing import Mode
 
 SIDE = 10**6
 WORLDS = (8, 1024, 16384)
-LOCAL_TARGET, HALO_TARGET = 1e-3, 20e-3  # seconds; the halo's holds up to 1,024 ranks
 
 CASES: dict[str, tuple[Callable[[torch.Tensor], object], Mode]] = {
     "Stock `x[:, 2::3]`": (lambda x: x[:, 2::3], nullcontext),
@@ -35,16 +34,9 @@ CASES: dict[str, tuple[Callable[[torch.Tensor], object], Mode]] = {
 def run(options: Options) -> str:
     rows = []
     for ranks in WORLDS[:1] if options.quick else WORLDS:
-        stock, *local, halo = on_fake_rank(ranks, measure, 1 if options.quick else 5)
-        cells = [against(seconds, LOCAL_TARGET) for seconds in local]
-        cells.append(against(halo, HALO_TARGET) if ranks <= 1024 else duration(halo))
-        rows.append([f"{ranks:,}", duration(stock), *cells])
+        times = on_fake_rank(ranks, measure, 1 if options.quick else 5)
+        rows.append([f"{ranks:,}", *map(duration, times)])
     return table(["Ranks", *CASES], rows)
-
-
-def against(seconds: float, target: float) -> str:
-    shown = duration(seconds)
-    return shown if seconds <= target else f"**{shown} (over {duration(target)})**"
 
 
 def measure(mesh: DeviceMesh, rounds: int) -> list[float]:

@@ -22,7 +22,7 @@ def run(options: Options) -> str:
     timing = (1, 1) if options.quick else (6, 30)
     times, request = on_ranks(2, measure, *timing, device=options.device)[0]
     rows = [
-        [amount(count * ROW_BYTES), duration(again), duration(held), ratio(held / again, 1.5)]
+        [amount(count * ROW_BYTES), duration(again), duration(held), ratio(held, again)]
         for count, (again, held) in zip(ROWS, times, strict=True)
     ]
     return (

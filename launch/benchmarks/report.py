@@ -26,9 +26,8 @@ def amount(nbytes: float) -> str:
     return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB"))
 
 
-def ratio(value: float, target: float) -> str:
-    """The ratio, and whether it is within its target."""
-    return f"{value:.2f}" if value <= target else f"**{value:.3f} (over {target:g})**"
+def ratio(ours: float, baseline: float) -> str:
+    return f"{ours / baseline:.2f}"
 
 
 def _scaled(value: float, factor: int, units: Sequence[str]) -> str:

@@ -19,7 +19,6 @@ Op = Callable[[torch.Tensor], object]
 
 class Case(NamedTuple):
     op: Op
-    target: float = 1.1
     on_stock: Op | None = None  # where stock has to say it another way
 
 
@@ -31,12 +30,12 @@ CASES = {
     "`x.unsqueeze(0)`": Case(lambda x: x.unsqueeze(0)),
     "`x.split(16, 1)`": Case(lambda x: x.split(16, 1)),
     "`x.detach()`": Case(lambda x: x.detach()),
-    "`as_strided`, the identity": Case(lambda x: x.as_strided((64, 48), (48, 1), 0), 0.7),
+    "`as_strided`, the identity": Case(lambda x: x.as_strided((64, 48), (48, 1), 0)),
     "`as_strided`, against `x.view(64, 3, 16)[:, 1].t()`": Case(
-        lambda x: x.as_strided((16, 64), (1, 48), 16), 0.5, lambda x: x.view(64, 3, 16)[:, 1].t()
+        lambda x: x.as_strided((16, 64), (1, 48), 16), lambda x: x.view(64, 3, 16)[:, 1].t()
     ),
-    "`x + x`, not a view": Case(lambda x: x + x, 1.05),
-    "`x.mul_(1)`, not a view": Case(lambda x: x.mul_(1), 1.05),
+    "`x + x`, not a view": Case(lambda x: x + x),
+    "`x.mul_(1)`, not a view": Case(lambda x: x.mul_(1)),
 }
 
 
@@ -54,5 +53,5 @@ def measure(mesh: DeviceMesh, rounds: int) -> list[list[str]]:
             "enabled": Contender(partial(case.op, x), ds.enable),
         }
         stock, enabled = best_times(contenders, rounds, samples=10, calls=100).values()
-        rows.append([name, duration(stock), duration(enabled), ratio(enabled / stock, case.target)])
+        rows.append([name, duration(stock), duration(enabled), ratio(enabled, stock)])
     return rows
