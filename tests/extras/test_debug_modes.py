@@ -99,9 +99,9 @@ def test_cold_and_warm_traces_are_equal_backward_included(world):
 @on_ranks(2)
 def test_other_ops_are_traced_as_on_stock(world):
     x = sharded(world)
-    ours = traced(lambda: (x + 1).sum(0).mul_(2))[1]
+    ours = traced(lambda: (x + 1).relu().mul_(2))[1]
     ds.disable()
-    assert ours == traced(lambda: (x + 1).sum(0).mul_(2))[1]
+    assert ours == traced(lambda: (x + 1).relu().mul_(2))[1]
 
 
 @on_ranks(2)
