@@ -102,8 +102,9 @@ def _is_elementwise(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> b
         return False
     if op is aten.copy_.default:
         return args[1].dtype == target.dtype or not (_is_partial(target) and _is_partial(args[1]))
+    is_foreach = op._schema.name.startswith("aten::_foreach_") and not out_names(op)
     return (
-        torch.Tag.pointwise in op.tags
+        (torch.Tag.pointwise in op.tags or is_foreach)
         and torch.Tag.nondeterministic_seeded not in op.tags
         and not _is_partial(target)
         and torch.broadcast_shapes(*(t.shape for t in inputs)) == target.shape

@@ -24,7 +24,7 @@ from ..._torch.patches import Op, Patches
 from ...runtime.specs import Spec
 from ...tensor.watching import note_writes
 from ...tensor.write_rules import written_tensors
-from . import general, indexed_ops
+from . import general, indexed_ops, lists
 from .operands import has_one_mesh, require_writable, tensors_in
 from .refusals import is_refused, stock_plan
 
@@ -73,7 +73,12 @@ def _serve_other_write(op: Op, args: Any, kwargs: Any, call: OpInfo) -> Any:
             and _keeps_placements(_returned(op, args, kwargs), plan)
             and _moves_only_inputs(args, targets, plan)
         )
-    if is_left_to_torch or not targets or not has_one_mesh((args, kwargs)):
+    if is_left_to_torch or not targets:
+        return NotImplemented
+    if lists.has_many_entries(op, args):
+        lists.run_in_halves(op, args, kwargs)
+        return None
+    if not has_one_mesh((args, kwargs)):
         return NotImplemented
     for target in targets:
         require_writable(target.placements)

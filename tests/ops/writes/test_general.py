@@ -187,3 +187,26 @@ def test_an_empty_out_takes_the_size_of_the_result(world):
         assert call(x, out=out) is out
         assert_same(out, call(plain))
         assert_same(out[1:3], call(plain)[1:3])
+
+
+@on_ranks(2)
+def test_each_entry_of_a_foreach_op_sees_the_writes_before_it(world):
+    plain = world.numbered(4, 2)
+    check_write(world, "torch._foreach_add_([x, x], 2)", plain, [Partial()])
+    check_write(world, "torch._foreach_mul_([x, x, x], [V(2), x, V(2)])", plain[:1], [Shard(0)])
+
+
+@on_ranks(2)
+def test_one_row_among_the_entries_of_a_foreach_op_moves_none_of_them(world):
+    plain = [world.numbered(4, 2), world.numbered(1, 2), world.numbered(3, 2)]
+    meshes = [world.mesh(), world.mesh(), world.mesh(2, 1)["dim0"]]
+    targets, steps = (
+        [world.place(t, [placement], mesh) for t, mesh in zip(plain, meshes, strict=True)]
+        for placement in (Shard(0), Replicate())
+    )
+    with Collectives() as sent:
+        torch._foreach_addcmul_(targets, steps, steps, [1, 2, 3])
+        torch._foreach_lerp_(targets, steps, 0.5)
+    assert sent.count == 0
+    for factor, (target, start) in enumerate(zip(targets, plain, strict=True), 1):
+        assert_same(target, start + factor * start * start / 2)

@@ -1,0 +1,29 @@
+"""Foreach ops and fused optimizers, which run one op on each entry of some lists."""
+
+from typing import Any
+
+import torch
+
+from ..._torch.patches import Op
+
+
+def has_many_entries(op: Op, args: Any) -> bool:
+    is_listed = op._schema.name.startswith(("aten::_foreach_", "aten::_fused_"))
+    return is_listed and isinstance(args[0], list | tuple) and len(args[0]) > 1
+
+
+def run_in_halves(op: Op, args: Any, kwargs: Any) -> None:
+    """Each entry sees the writes before it, and a half that torch can run stays one kernel."""
+    count = len(args[0])
+    names = [argument.name for argument in op._schema.arguments]
+
+    def cut(name: str, value: Any, half: slice) -> Any:
+        is_list = isinstance(value, list | tuple) and len(value) == count
+        is_packed = name == "scalars" and isinstance(value, torch.Tensor)
+        return value[half] if is_list or is_packed else value
+
+    for half in (slice(count // 2), slice(count // 2, count)):
+        op(
+            *[cut(name, value, half) for name, value in zip(names, args, strict=False)],
+            **{name: cut(name, value, half) for name, value in kwargs.items()},
+        )
