@@ -21,17 +21,21 @@ from ...tensor.roots import is_view
 from ...tensor.wrapper import set_geometry
 from ...tensor.write_rules import require_broadcast
 from ..zero_grads import replicated
-from .operands import broadcast_dims, overwrite, piece_beside, tensors_in, whole
-from .refusals import stock_plan
+from .operands import broadcast_dims, is_whole, overwrite, piece_beside, tensors_in, whole
+from .refusals import spoils_shares, stock_plan
 
 aten = torch.ops.aten
+
+_COPIES = (aten.copy_.default, aten._foreach_copy_.default)
 
 
 def write(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> None:
     if not specs.in_mesh(targets[0]._spec):
         return
     require_broadcast(op, args)
-    if _is_elementwise(op, args, kwargs, targets):
+    if casts_shares(op, args):
+        write_gathered(op, args, kwargs, targets)
+    elif _is_elementwise(op, args, kwargs, targets):
         local_args, local_kwargs = _pytree.tree_map_only(
             torch.Tensor, lambda operand: piece_beside(op, operand, targets[0]), (args, kwargs)
         )
@@ -69,6 +73,16 @@ def out_names(op: Op) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
 
 
+def casts_shares(op: Op, args: Any) -> bool:
+    """Whether this is a copy that would round each share, which is not to round their total."""
+    return op in _COPIES and any(
+        _is_partial(target)
+        and source.dtype != target.dtype
+        and (is_whole(target.dtype) or source.dtype == torch.bool)
+        for target, source in zip(tensors_in(args[0]), tensors_in(args[1]), strict=False)
+    )
+
+
 def _store(op: Op, targets: list[DTensor], results: list[torch.Tensor]) -> None:
     for target, result in zip(targets, results, strict=True):
         if not _fits(op, target, result):
@@ -100,8 +114,8 @@ def _is_elementwise(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> b
     target, inputs = targets[0], tensors_in((args, _inputs(op, kwargs)))
     if len(targets) > 1 or any(broadcast_dims(target.shape, t.shape) is None for t in inputs):
         return False
-    if op is aten.copy_.default:
-        return args[1].dtype == target.dtype or not (_is_partial(target) and _is_partial(args[1]))
+    if op in _COPIES:
+        return True
     is_foreach = op._schema.name.startswith("aten::_foreach_") and not out_names(op)
     return (
         (torch.Tag.pointwise in op.tags or is_foreach)
@@ -117,7 +131,9 @@ def _out_of_place(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> lis
     if functional is None or not any(isinstance(t, DTensor) for t in tensors_in((args, kwargs))):
         return []
     call = _op_dispatcher.unwrap_to_op_info(functional, args, kwargs)
-    if handler_of(functional) is None and stock_plan(call) is None:
+    if handler_of(functional) is None and (
+        (plan := stock_plan(call)) is None or spoils_shares(args, plan)
+    ):
         return []
     results = tensors_in(functional(*args, **kwargs))
     # A target of another type may change what the op computes, or be one that it refuses.

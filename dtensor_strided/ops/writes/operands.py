@@ -21,11 +21,15 @@ from ...runtime.tracing import note_plan_by_rank
 from ..placements import map_placements
 from ..zero_grads import replicated
 
-_NEUTRAL = {"sum": 0, "product": 1}
+_NEUTRAL = {"sum": 0, "product": 1, "bxor": 0}
 
 
 def reduced(placements: Placements) -> Placements:
     return tuple(Replicate() if p.is_partial() else p for p in placements)
+
+
+def is_whole(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
 
 
 def broadcast_dims(target: torch.Size, operand: torch.Size) -> dict[int, int] | None:

@@ -4,7 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..._torch.core import OpInfo, OpSchema, OutputSharding, _are_we_tracing, sharding_propagator
+from torch.distributed.tensor import DTensor
+
+from ..._torch.core import (
+    OpInfo,
+    OpSchema,
+    OutputSharding,
+    _are_we_tracing,
+    _pytree,
+    sharding_propagator,
+)
+from ...runtime.specs import Spec
+from .operands import is_whole, tensors_in
 
 
 def stock_plan(call: OpInfo) -> OutputSharding | None:
@@ -28,3 +39,21 @@ def _attempt(propagate: Callable[..., Any], schema: OpSchema) -> OutputSharding 
         return propagate(schema)
     except Exception:  # Its rules refuse with errors of every kind.
         return None
+
+
+def moved_operands(args: Any, plan: OutputSharding) -> list[tuple[DTensor, Spec]]:
+    """Each operand that torch would redistribute, and how it would then be placed."""
+    if plan.redistribute_schema is None:
+        return []
+    leaves = _pytree.tree_leaves(plan.redistribute_schema.args_schema)
+    pairs = zip(tensors_in(args), (leaf for leaf in leaves if isinstance(leaf, Spec)), strict=False)
+    return [(t, to) for t, to in pairs if isinstance(t, DTensor) and t.placements != to.placements]
+
+
+def spoils_shares(args: Any, plan: OutputSharding) -> bool:
+    """Torch divides whole numbers to make shares, and cannot turn one kind into another."""
+    return any(
+        wanted.is_partial() and wanted != held and (held.is_partial() or is_whole(operand.dtype))
+        for operand, spec in moved_operands(args, plan)
+        for held, wanted in zip(operand.placements, spec.placements, strict=True)
+    )

@@ -21,12 +21,11 @@ from ..._torch.core import (
     _pytree,
 )
 from ..._torch.patches import Op, Patches
-from ...runtime.specs import Spec
 from ...tensor.watching import note_writes
 from ...tensor.write_rules import written_tensors
 from . import general, indexed_ops, lists
 from .operands import has_one_mesh, require_writable, tensors_in
-from .refusals import is_refused, stock_plan
+from .refusals import is_refused, moved_operands, spoils_shares, stock_plan
 
 # Returns the op's result, or NotImplemented to leave the call to torch.
 Server = Callable[[Op, Any, Any, OpInfo], Any]
@@ -71,7 +70,9 @@ def _serve_other_write(op: Op, args: Any, kwargs: Any, call: OpInfo) -> Any:
         is_left_to_torch = (
             _is_keyed_by_outs(op, call)
             and _keeps_placements(_returned(op, args, kwargs), plan)
-            and _moves_only_inputs(args, targets, plan)
+            and not _moves_a_target(args, targets, plan)
+            and not spoils_shares(args, plan)
+            and not general.casts_shares(op, args)
         )
     if is_left_to_torch or not targets:
         return NotImplemented
@@ -103,20 +104,9 @@ def _keeps_placements(returned: Any, plan: OutputSharding) -> bool:
     )
 
 
-def _moves_only_inputs(args: Any, targets: list[DTensor], plan: OutputSharding) -> bool:
-    """Torch would write to a copy of a target, and divide whole numbers to make shares of them."""
-    if plan.redistribute_schema is None:
-        return True
-    leaves = _pytree.tree_leaves(plan.redistribute_schema.args_schema)
-    planned = [leaf for leaf in leaves if isinstance(leaf, Spec)]
-    for operand, spec in zip(tensors_in(args), planned, strict=False):
-        if isinstance(operand, DTensor) and operand.placements != spec.placements:
-            is_whole = not (operand.is_floating_point() or operand.is_complex())
-            if is_whole and any(placement.is_partial() for placement in spec.placements):
-                return False
-            if any(operand is target for target in targets):
-                return False
-    return True
+def _moves_a_target(args: Any, targets: list[DTensor], plan: OutputSharding) -> bool:
+    """Torch would then write to a copy of it."""
+    return not set(map(id, targets)).isdisjoint(id(t) for t, _ in moved_operands(args, plan))
 
 
 def _returned(op: Op, args: Any, kwargs: Any) -> Any:

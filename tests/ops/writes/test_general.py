@@ -210,3 +210,23 @@ def test_one_row_among_the_entries_of_a_foreach_op_moves_none_of_them(world):
     assert sent.count == 0
     for factor, (target, start) in enumerate(zip(targets, plain, strict=True), 1):
         assert_same(target, start + factor * start * start / 2)
+
+
+@on_ranks(2)
+def test_shares_are_not_rounded_or_mistaken_for_another_kind(world):
+    plain = world.numbered(2, 2, dtype=torch.int64)
+    check_write(world, "x.addmm_(T([[1], [3]]), T([[5, 7]]))", plain, [Partial()])
+    share = world.numbered(2, 2) + 0.75
+    pending = DTensor.from_local(share, world.mesh(), [Partial()])
+    for source in (pending, world.place(2 * share, [Replicate()])):
+        for target, kind in ((plain, "sum"), (share, "max"), (share, "avg")):
+            x, y = (world.place(target.clone(), [Partial(kind)]) for _ in range(2))
+            x.copy_(source), torch._foreach_copy_([y], [source])
+            assert_same(x, (2 * share).to(x.dtype)), assert_same(y, (2 * share).to(y.dtype))
+
+
+@on_ranks(2)
+def test_one_rank_holds_what_is_written_to_a_pending_xor(world):
+    x = DTensor.from_local(world.numbered(2, dtype=torch.int64), world.mesh(), [Partial("bxor")])
+    x[[1]] = 5
+    assert x.to_local()[1] == (5, 0)[world.rank]
