@@ -230,3 +230,14 @@ def test_one_rank_holds_what_is_written_to_a_pending_xor(world):
     x = DTensor.from_local(world.numbered(2, dtype=torch.int64), world.mesh(), [Partial("bxor")])
     x[[1]] = 5
     assert x.to_local()[1] == (5, 0)[world.rank]
+
+
+@on_ranks(2)
+def test_composite_writes_in_inference_mode(world):
+    with torch.inference_mode():
+        for statement, placement in [
+            ("x.true_divide_(V(1, 2))", Shard(0)),
+            ("torch.matmul(x + 0, V(2, 2), out=x)", Shard(0)),
+            ("x.square_()", Partial()),
+        ]:
+            check_write(world, statement, world.numbered(1, 2), [placement])
