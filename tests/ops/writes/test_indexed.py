@@ -306,3 +306,9 @@ def test_a_static_cache_on_a_sharded_sequence(world):
     want = torch.nn.functional.pad(torch.cat(steps, 2), (0, 0, 0, 1))
     assert keys.placements == (Shard(2),)
     assert_same(keys, want), assert_same(values, -want)
+
+
+@on_ranks(2)
+def test_an_index_that_is_a_pending_count(world):
+    for statement in ["x[(x[:, 0] >= 0).sum() - 1] = -1", "x[T([0]), (x[:, 0] >= 0).sum()] = -1"]:
+        check_write(world, statement, world.numbered(4, 5), [Shard(0)])
