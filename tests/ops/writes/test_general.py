@@ -2,12 +2,19 @@
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 
 import dtensor_strided as ds
 from tests.harness import Collectives, assert_same, on_ranks
 
-from .common import check_write, noting, shardings
+from .common import check_write, noting, scope, shardings
 
 LEVELS = [{}, {"keep_sharded": True}, {"domain_parallel": True}]
 
@@ -241,3 +248,18 @@ def test_composite_writes_in_inference_mode(world):
             ("x.square_()", Partial()),
         ]:
             check_write(world, statement, world.numbered(1, 2), [placement])
+
+
+@on_ranks(2, 3)
+def test_operands_are_cut_by_group_rank_on_a_mesh_that_is_out_of_order(world):
+    mesh = DeviceMesh(world.device, [1, 0, 2][: world.size])
+    plain = world.numbered(2 * world.size, 2)
+    x = distribute_tensor(plain.clone(), mesh, [Shard(0)])
+    for statement in [
+        "x.cumsum_(0)",
+        "x.index_add_(1, T([1]), V(len(x), 1))",
+        "x[T(range(len(x))) == 0] = 99",
+    ]:
+        for target in (plain, x):
+            exec(statement, scope(world, x=target))
+        assert torch.equal(x.full_tensor(), plain), statement
