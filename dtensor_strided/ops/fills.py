@@ -20,6 +20,7 @@ from ..tensor.roots import offset_of, stored_local
 from ..tensor.tie import deferred
 from ..tensor.tied import TiedDTensor
 from .placements import map_placements
+from .writes.general import is_blank, write_gathered
 from .writes.operands import local_piece, whole
 
 aten = torch.ops.aten
@@ -68,7 +69,10 @@ def _eye(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     """Torch resizes the local tensor to the global size, over the elements next to a view."""
     out = kwargs["out"]
     if out.shape != (args[0], args[-1]):
-        raise StridedError(f"eye cannot resize a DTensor of size {tuple(out.shape)}")
+        if not is_blank(out):
+            raise StridedError(f"eye cannot resize a DTensor of size {tuple(out.shape)}")
+        write_gathered(op, args, kwargs, [out])
+        return out
     with deferred():
         out.zero_().diagonal().fill_(1)
     return out

@@ -83,6 +83,18 @@ def casts_shares(op: Op, args: Any) -> bool:
     )
 
 
+def is_blank(out: DTensor) -> bool:
+    """An `out` with no elements takes any size, unless it is a view."""
+    return out.numel() == 0 and not is_view(out)
+
+
+def grow(out: DTensor, result: torch.Tensor) -> None:
+    placed = result if isinstance(result, DTensor) else replicated(result, out.device_mesh)
+    out._spec, out._local_tensor = placed._spec, placed._local_tensor
+    _functionalize_unsafe_set(out, placed)
+    set_geometry(out, specs.layout_in(placed._spec))
+
+
 def _store(op: Op, targets: list[DTensor], results: list[torch.Tensor]) -> None:
     for target, result in zip(targets, results, strict=True):
         if not _fits(op, target, result):
@@ -93,20 +105,11 @@ def _store(op: Op, targets: list[DTensor], results: list[torch.Tensor]) -> None:
         if result.shape == target.shape:
             overwrite(op, target, result)
         else:
-            _grow(target, result)
+            grow(target, result)
 
 
 def _fits(op: Op, target: DTensor, result: torch.Tensor) -> bool:
-    """An `out` with no elements takes any size, unless it is a view."""
-    is_blank = bool(out_names(op)) and target.numel() == 0 and not is_view(target)
-    return result.shape == target.shape or is_blank
-
-
-def _grow(out: DTensor, result: torch.Tensor) -> None:
-    placed = result if isinstance(result, DTensor) else replicated(result, out.device_mesh)
-    out._spec, out._local_tensor = placed._spec, placed._local_tensor
-    _functionalize_unsafe_set(out, placed)
-    set_geometry(out, specs.layout_in(placed._spec))
+    return result.shape == target.shape or (bool(out_names(op)) and is_blank(target))
 
 
 def _is_elementwise(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> bool:

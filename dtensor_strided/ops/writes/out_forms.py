@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ..._torch.patches import Patches, untraced
 from ...errors import StridedError
+from .general import grow, is_blank
 
 
 def install(patches: Patches) -> None:
@@ -29,9 +30,12 @@ def _compute_and_copy(
     if not isinstance(out, DTensor):
         return stock(keyset, *args, out=out)
     result = functional(*args)
-    if result.shape != out.shape or not torch.can_cast(result.dtype, out.dtype):
+    grows = result.shape != out.shape
+    if (grows and not is_blank(out)) or not torch.can_cast(result.dtype, out.dtype):
         raise StridedError(
             f"{functional} cannot store {result.dtype} of size {tuple(result.shape)} in a DTensor "
             f"of {out.dtype} and size {tuple(out.shape)}"
         )
+    if grows:
+        grow(out, torch.empty_like(result, dtype=out.dtype))
     return out.copy_(result)

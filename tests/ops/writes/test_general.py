@@ -189,7 +189,13 @@ def test_writes_in_inference_mode(world):
 def test_an_empty_out_takes_the_size_of_the_result(world):
     plain = world.numbered(4, 3)
     x = world.place(plain, [Shard(0)])
-    for call in (torch.neg, torch.tril, lambda t, **out: torch.renorm(t, 1, 0, 99, **out)):
+    for call in (
+        torch.neg,
+        torch.tril,
+        lambda t, **out: torch.renorm(t, 1, 0, 99, **out),
+        lambda t, **out: torch.kron(t, t, **out),
+        lambda t, **out: torch.eye(4, **out or {"dtype": t.dtype, "device": t.device}),
+    ):
         out = world.place(plain[0, :0], [Replicate()])
         assert call(x, out=out) is out
         assert_same(out, call(plain))
