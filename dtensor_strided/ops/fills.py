@@ -14,7 +14,7 @@ from .._torch.patches import Handler, Op, Patches, untraced
 from ..errors import StridedError
 from ..runtime.cache import planned
 from ..runtime.local import each_once
-from ..runtime.specs import Spec, dtype_of
+from ..runtime.specs import Spec, dtype_of, in_mesh
 from ..runtime.tracing import is_functional, unobserved
 from ..tensor.roots import offset_of, stored_local
 from ..tensor.tie import deferred
@@ -48,6 +48,8 @@ def _fill(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor
         value = whole(op, value)
     if not isinstance(target, DTensor):
         return target.fill_(value)
+    if not in_mesh(target._spec):
+        return target
     value = local_piece(op, value, target._spec, map_placements(target.placements, {}))
     _each_once(target._local_tensor).fill_(value)
     return target

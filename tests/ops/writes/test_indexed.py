@@ -206,7 +206,7 @@ def test_writes_through_views_and_under_them(world, level):
 
 @on_ranks(3)
 def test_ranks_outside_the_mesh_do_nothing(world):
-    for statement in LINEAR[::4] + REDUCING[:1] + ["x.cumsum_(0)"]:
+    for statement in LINEAR[::4] + REDUCING[:1] + ["x.cumsum_(0)", "x.fill_(T(2))"]:
         check_write(world, statement, world.numbered(4, 5, 2), [Shard(0)], world.mesh(2))
 
 
