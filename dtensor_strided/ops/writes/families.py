@@ -67,7 +67,7 @@ class RowWrite(IndexedWrite):
             require(getattr(self.values, "ndim", 0) == 0)
         else:
             size = (*self.size[: self.dim], self.index.numel(), *self.size[self.dim + 1 :])
-            require(self.values.shape == size)
+            require(self.values.shape == size or (self.values.ndim, size) == (0, (1,)))
             self.value_dims = {d: d for d in range(len(size)) if d != self.dim}
 
     def check(self, index: torch.Tensor) -> None:

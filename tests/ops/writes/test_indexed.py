@@ -312,3 +312,12 @@ def test_a_static_cache_on_a_sharded_sequence(world):
 def test_an_index_that_is_a_pending_count(world):
     for statement in ["x[(x[:, 0] >= 0).sum() - 1] = -1", "x[T([0]), (x[:, 0] >= 0).sum()] = -1"]:
         check_write(world, statement, world.numbered(4, 5), [Shard(0)])
+
+
+@on_ranks(2)
+def test_one_number_is_copied_into_a_vector_with_no_message(world):
+    sent = Collectives()
+    check_write(
+        world, "x.index_copy_(0, T(3), V(1)[0])", world.numbered(5), [Shard(0)], during=sent
+    )
+    assert sent.count == 0
