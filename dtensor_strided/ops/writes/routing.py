@@ -21,7 +21,6 @@ from ..._torch.core import (
     _pytree,
 )
 from ..._torch.patches import Op, Patches
-from ...runtime.fallbacks import decompose
 from ...tensor.watching import note_writes
 from ...tensor.write_rules import written_tensors
 from . import general, indexed_ops, lists
@@ -65,7 +64,7 @@ def _serve_other_write(op: Op, args: Any, kwargs: Any, call: OpInfo) -> Any:
     targets, plan = written_tensors(op, args, kwargs), stock_plan(call)
     if plan is None:
         if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
-            return decompose(op, args, kwargs)  # It arrives whole in inference mode.
+            return op.decompose(*args, **kwargs)  # It arrives whole in inference mode.
         is_left_to_torch = op.namespace != "aten"  # An op from elsewhere may be a collective.
     else:
         is_left_to_torch = (
