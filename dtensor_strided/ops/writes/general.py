@@ -21,6 +21,7 @@ from ...tensor.roots import is_view
 from ...tensor.wrapper import set_geometry
 from ...tensor.write_rules import require_broadcast
 from ..zero_grads import replicated
+from . import lists
 from .operands import broadcast_dims, is_whole, overwrite, piece_beside, tensors_in, whole
 from .refusals import spoils_shares, stock_plan
 
@@ -33,7 +34,7 @@ def write(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> None:
     if not specs.in_mesh(targets[0]._spec):
         return
     require_broadcast(op, args)
-    if casts_shares(op, args):
+    if casts_shares(op, args) and any(map(_is_partial, tensors_in(args[1]))):
         write_gathered(op, args, kwargs, targets)
     elif _is_elementwise(op, args, kwargs, targets):
         local_args, local_kwargs = _pytree.tree_map_only(
@@ -119,9 +120,8 @@ def _is_elementwise(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> b
         return False
     if op in _COPIES:
         return True
-    is_foreach = op._schema.name.startswith("aten::_foreach_") and not out_names(op)
     return (
-        (torch.Tag.pointwise in op.tags or is_foreach)
+        (torch.Tag.pointwise in op.tags or lists.is_elementwise(op))
         and torch.Tag.nondeterministic_seeded not in op.tags
         and not _is_partial(target)
         and torch.broadcast_shapes(*(t.shape for t in inputs)) == target.shape

@@ -12,6 +12,13 @@ def has_many_entries(op: Op, args: Any) -> bool:
     return is_listed and isinstance(args[0], list | tuple) and len(args[0]) > 1
 
 
+def is_elementwise(op: Op) -> bool:
+    """A tensor of `scalars` has a number for each entry, and is not to be cut like an operand."""
+    name, arguments = op._schema.name, op._schema.arguments
+    is_packed = any(a.name == "scalars" and str(a.type) == "Tensor" for a in arguments)
+    return name.startswith("aten::_foreach_") and name.endswith("_") and not is_packed
+
+
 def run_in_halves(op: Op, args: Any, kwargs: Any) -> None:
     """Each entry sees the writes before it, and a half that torch can run stays one kernel."""
     count = len(args[0])

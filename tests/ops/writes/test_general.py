@@ -10,6 +10,7 @@ from torch.distributed.tensor import (
     Shard,
     distribute_tensor,
 )
+from torch.distributed.tensor.experimental import implicit_replication
 
 import dtensor_strided as ds
 from tests.harness import Collectives, assert_same, on_ranks
@@ -269,3 +270,9 @@ def test_operands_are_cut_by_group_rank_on_a_mesh_that_is_out_of_order(world):
         for target in (plain, x):
             exec(statement, scope(world, x=target))
         assert torch.equal(x.full_tensor(), plain), statement
+
+
+@on_ranks(2)
+def test_the_scalars_of_a_foreach_op_may_be_a_tensor(world):
+    statement = "torch._foreach_addcmul_([x, x], [V(1)] * 2, [V(1)] * 2, torch.tensor([2.0, 3.0]))"
+    check_write(world, statement, world.numbered(1), [Shard(0)], during=implicit_replication())
