@@ -116,7 +116,10 @@ def _fits(op: Op, target: DTensor, result: torch.Tensor) -> bool:
 def _is_elementwise(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> bool:
     """Of these, only a copy means the same on the shares of a Partial target as on their sum."""
     target, inputs = targets[0], tensors_in((args, _inputs(op, kwargs)))
-    if len(targets) > 1 or any(broadcast_dims(target.shape, t.shape) is None for t in inputs):
+    # Only an optimizer has several targets that must match one another.
+    if any(not lists.is_elementwise(op) or not _is_placed_alike(t, target) for t in targets[1:]):
+        return False
+    if any(broadcast_dims(target.shape, t.shape) is None for t in inputs):
         return False
     if op in _COPIES:
         return True
@@ -164,6 +167,10 @@ def _functional_form(op: Op) -> Op | None:
 
 def _inputs(op: Op, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name not in out_names(op)}
+
+
+def _is_placed_alike(a: DTensor, b: DTensor) -> bool:
+    return (a.shape, a.placements) == (b.shape, b.placements)
 
 
 def _is_partial(tensor: torch.Tensor) -> bool:

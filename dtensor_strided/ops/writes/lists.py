@@ -6,6 +6,8 @@ import torch
 
 from ..._torch.patches import Op
 
+_OPTIMIZERS = {f"aten::_fused_{name}_" for name in ("adagrad", "adam", "adamw", "sgd")}
+
 
 def has_many_entries(op: Op, args: Any) -> bool:
     is_listed = op._schema.name.startswith(("aten::_foreach_", "aten::_fused_"))
@@ -16,7 +18,8 @@ def is_elementwise(op: Op) -> bool:
     """A tensor of `scalars` has a number for each entry, and is not to be cut like an operand."""
     name, arguments = op._schema.name, op._schema.arguments
     is_packed = any(a.name == "scalars" and str(a.type) == "Tensor" for a in arguments)
-    return name.startswith("aten::_foreach_") and name.endswith("_") and not is_packed
+    is_foreach = name.startswith("aten::_foreach_") and name.endswith("_")
+    return name in _OPTIMIZERS or (is_foreach and not is_packed)
 
 
 def run_in_halves(op: Op, args: Any, kwargs: Any) -> None:

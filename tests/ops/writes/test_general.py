@@ -276,3 +276,18 @@ def test_operands_are_cut_by_group_rank_on_a_mesh_that_is_out_of_order(world):
 def test_the_scalars_of_a_foreach_op_may_be_a_tensor(world):
     statement = "torch._foreach_addcmul_([x, x], [V(1)] * 2, [V(1)] * 2, torch.tensor([2.0, 3.0]))"
     check_write(world, statement, world.numbered(1), [Shard(0)], during=implicit_replication())
+
+
+@on_ranks(2)
+def test_a_fused_optimizer_that_torch_has_no_rule_for_sends_nothing(world):
+    plain = [world.numbered(3, 2), world.numbered(1, 2)]
+    sharded = [world.place(t.clone(), [Shard(0)]) for t in plain]
+    with Collectives() as sent:
+        for weights in (plain, sharded):
+            optimizer = torch.optim.SGD(weights, lr=0.5, momentum=0.5, fused=True)
+            for weight in weights:
+                weight.grad = weight + 1
+            optimizer.step(), optimizer.step()
+    assert sent.count == 0
+    for got, want in zip(sharded, plain, strict=True):
+        assert_same(got, want)
