@@ -14,12 +14,13 @@ from .._torch.patches import Handler, Op, Patches, untraced
 from ..errors import StridedError
 from ..runtime.cache import planned
 from ..runtime.local import each_once
-from ..runtime.specs import Spec, dtype_of
+from ..runtime.specs import Spec, dtype_of, in_mesh
 from ..runtime.tracing import is_functional, unobserved
 from ..tensor.roots import offset_of, stored_local
 from ..tensor.tie import deferred
 from ..tensor.tied import TiedDTensor
 from .placements import map_placements
+from .writes.general import is_blank, write_gathered
 from .writes.operands import local_piece, whole
 
 aten = torch.ops.aten
@@ -47,6 +48,8 @@ def _fill(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor
         value = whole(op, value)
     if not isinstance(target, DTensor):
         return target.fill_(value)
+    if not in_mesh(target._spec):
+        return target
     value = local_piece(op, value, target._spec, map_placements(target.placements, {}))
     _each_once(target._local_tensor).fill_(value)
     return target
@@ -68,7 +71,10 @@ def _eye(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     """Torch resizes the local tensor to the global size, over the elements next to a view."""
     out = kwargs["out"]
     if out.shape != (args[0], args[-1]):
-        raise StridedError(f"eye cannot resize a DTensor of size {tuple(out.shape)}")
+        if not is_blank(out):
+            raise StridedError(f"eye cannot resize a DTensor of size {tuple(out.shape)}")
+        write_gathered(op, args, kwargs, [out])
+        return out
     with deferred():
         out.zero_().diagonal().fill_(1)
     return out

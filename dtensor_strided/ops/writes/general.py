@@ -21,17 +21,22 @@ from ...tensor.roots import is_view
 from ...tensor.wrapper import set_geometry
 from ...tensor.write_rules import require_broadcast
 from ..zero_grads import replicated
-from .operands import broadcast_dims, overwrite, piece_beside, tensors_in, whole
-from .refusals import stock_plan
+from . import lists
+from .operands import broadcast_dims, is_whole, overwrite, piece_beside, tensors_in, whole
+from .refusals import spoils_shares, stock_plan
 
 aten = torch.ops.aten
+
+_COPIES = (aten.copy_.default, aten._foreach_copy_.default)
 
 
 def write(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> None:
     if not specs.in_mesh(targets[0]._spec):
         return
     require_broadcast(op, args)
-    if _is_elementwise(op, args, kwargs, targets):
+    if casts_shares(op, args) and any(map(_is_partial, tensors_in(args[1]))):
+        write_gathered(op, args, kwargs, targets)
+    elif _is_elementwise(op, args, kwargs, targets):
         local_args, local_kwargs = _pytree.tree_map_only(
             torch.Tensor, lambda operand: piece_beside(op, operand, targets[0]), (args, kwargs)
         )
@@ -69,6 +74,28 @@ def out_names(op: Op) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
 
 
+def casts_shares(op: Op, args: Any) -> bool:
+    """Whether this is a copy that would round each share, which is not to round their total."""
+    return op in _COPIES and any(
+        _is_partial(target)
+        and source.dtype != target.dtype
+        and (is_whole(target.dtype) or source.dtype == torch.bool)
+        for target, source in zip(tensors_in(args[0]), tensors_in(args[1]), strict=False)
+    )
+
+
+def is_blank(out: DTensor) -> bool:
+    """An `out` with no elements takes any size, unless it is a view."""
+    return out.numel() == 0 and not is_view(out)
+
+
+def grow(out: DTensor, result: torch.Tensor) -> None:
+    placed = result if isinstance(result, DTensor) else replicated(result, out.device_mesh)
+    out._spec, out._local_tensor = placed._spec, placed._local_tensor
+    _functionalize_unsafe_set(out, placed)
+    set_geometry(out, specs.layout_in(placed._spec))
+
+
 def _store(op: Op, targets: list[DTensor], results: list[torch.Tensor]) -> None:
     for target, result in zip(targets, results, strict=True):
         if not _fits(op, target, result):
@@ -79,31 +106,25 @@ def _store(op: Op, targets: list[DTensor], results: list[torch.Tensor]) -> None:
         if result.shape == target.shape:
             overwrite(op, target, result)
         else:
-            _grow(target, result)
+            grow(target, result)
 
 
 def _fits(op: Op, target: DTensor, result: torch.Tensor) -> bool:
-    """An `out` with no elements takes any size, unless it is a view."""
-    is_blank = bool(out_names(op)) and target.numel() == 0 and not is_view(target)
-    return result.shape == target.shape or is_blank
-
-
-def _grow(out: DTensor, result: torch.Tensor) -> None:
-    placed = result if isinstance(result, DTensor) else replicated(result, out.device_mesh)
-    out._spec, out._local_tensor = placed._spec, placed._local_tensor
-    _functionalize_unsafe_set(out, placed)
-    set_geometry(out, specs.layout_in(placed._spec))
+    return result.shape == target.shape or (bool(out_names(op)) and is_blank(target))
 
 
 def _is_elementwise(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> bool:
     """Of these, only a copy means the same on the shares of a Partial target as on their sum."""
     target, inputs = targets[0], tensors_in((args, _inputs(op, kwargs)))
-    if len(targets) > 1 or any(broadcast_dims(target.shape, t.shape) is None for t in inputs):
+    # Only an optimizer has several targets that must match one another.
+    if any(not lists.is_elementwise(op) or not _is_placed_alike(t, target) for t in targets[1:]):
         return False
-    if op is aten.copy_.default:
-        return args[1].dtype == target.dtype or not (_is_partial(target) and _is_partial(args[1]))
+    if any(broadcast_dims(target.shape, t.shape) is None for t in inputs):
+        return False
+    if op in _COPIES:
+        return True
     return (
-        torch.Tag.pointwise in op.tags
+        (torch.Tag.pointwise in op.tags or lists.is_elementwise(op))
         and torch.Tag.nondeterministic_seeded not in op.tags
         and not _is_partial(target)
         and torch.broadcast_shapes(*(t.shape for t in inputs)) == target.shape
@@ -116,7 +137,9 @@ def _out_of_place(op: Op, args: Any, kwargs: Any, targets: list[DTensor]) -> lis
     if functional is None or not any(isinstance(t, DTensor) for t in tensors_in((args, kwargs))):
         return []
     call = _op_dispatcher.unwrap_to_op_info(functional, args, kwargs)
-    if handler_of(functional) is None and stock_plan(call) is None:
+    if handler_of(functional) is None and (
+        (plan := stock_plan(call)) is None or spoils_shares(args, plan)
+    ):
         return []
     results = tensors_in(functional(*args, **kwargs))
     # A target of another type may change what the op computes, or be one that it refuses.
@@ -144,6 +167,10 @@ def _functional_form(op: Op) -> Op | None:
 
 def _inputs(op: Op, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name not in out_names(op)}
+
+
+def _is_placed_alike(a: DTensor, b: DTensor) -> bool:
+    return (a.shape, a.placements) == (b.shape, b.placements)
 
 
 def _is_partial(tensor: torch.Tensor) -> bool:

@@ -2,12 +2,20 @@
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
+from torch.distributed.tensor.experimental import implicit_replication
 
 import dtensor_strided as ds
 from tests.harness import Collectives, assert_same, on_ranks
 
-from .common import check_write, noting, shardings
+from .common import check_write, noting, scope, shardings
 
 LEVELS = [{}, {"keep_sharded": True}, {"domain_parallel": True}]
 
@@ -182,8 +190,104 @@ def test_writes_in_inference_mode(world):
 def test_an_empty_out_takes_the_size_of_the_result(world):
     plain = world.numbered(4, 3)
     x = world.place(plain, [Shard(0)])
-    for call in (torch.neg, torch.tril, lambda t, **out: torch.renorm(t, 1, 0, 99, **out)):
+    for call in (
+        torch.neg,
+        torch.tril,
+        lambda t, **out: torch.renorm(t, 1, 0, 99, **out),
+        lambda t, **out: torch.kron(t, t, **out),
+        lambda t, **out: torch.eye(4, **out or {"dtype": t.dtype, "device": t.device}),
+    ):
         out = world.place(plain[0, :0], [Replicate()])
         assert call(x, out=out) is out
         assert_same(out, call(plain))
         assert_same(out[1:3], call(plain)[1:3])
+
+
+@on_ranks(2)
+def test_each_entry_of_a_foreach_op_sees_the_writes_before_it(world):
+    plain = world.numbered(4, 2)
+    check_write(world, "torch._foreach_add_([x, x], 2)", plain, [Partial()])
+    check_write(world, "torch._foreach_mul_([x, x, x], [V(2), x, V(2)])", plain[:1], [Shard(0)])
+
+
+@on_ranks(2)
+def test_one_row_among_the_entries_of_a_foreach_op_moves_none_of_them(world):
+    plain = [world.numbered(4, 2), world.numbered(1, 2), world.numbered(3, 2)]
+    meshes = [world.mesh(), world.mesh(), world.mesh(2, 1)["dim0"]]
+    targets, steps = (
+        [world.place(t, [placement], mesh) for t, mesh in zip(plain, meshes, strict=True)]
+        for placement in (Shard(0), Replicate())
+    )
+    with Collectives() as sent:
+        torch._foreach_addcmul_(targets, steps, steps, [1, 2, 3])
+        torch._foreach_lerp_(targets, steps, 0.5)
+    assert sent.count == 0
+    for factor, (target, start) in enumerate(zip(targets, plain, strict=True), 1):
+        assert_same(target, start + factor * start * start / 2)
+
+
+@on_ranks(2)
+def test_shares_are_not_rounded_or_mistaken_for_another_kind(world):
+    plain = world.numbered(2, 2, dtype=torch.int64)
+    check_write(world, "x.addmm_(T([[1], [3]]), T([[5, 7]]))", plain, [Partial()])
+    share = world.numbered(2, 2) + 0.75
+    pending = DTensor.from_local(share, world.mesh(), [Partial()])
+    for source in (pending, world.place(2 * share, [Replicate()])):
+        for target, kind in ((plain, "sum"), (share, "max"), (share, "avg")):
+            x, y = (world.place(target.clone(), [Partial(kind)]) for _ in range(2))
+            x.copy_(source), torch._foreach_copy_([y], [source])
+            assert_same(x, (2 * share).to(x.dtype)), assert_same(y, (2 * share).to(y.dtype))
+
+
+@on_ranks(2)
+def test_one_rank_holds_what_is_written_to_a_pending_xor(world):
+    x = DTensor.from_local(world.numbered(2, dtype=torch.int64), world.mesh(), [Partial("bxor")])
+    x[[1]] = 5
+    assert x.to_local()[1] == (5, 0)[world.rank]
+
+
+@on_ranks(2)
+def test_composite_writes_in_inference_mode(world):
+    with torch.inference_mode():
+        for statement, placement in [
+            ("x.true_divide_(V(1, 2))", Shard(0)),
+            ("torch.matmul(x + 0, V(2, 2), out=x)", Shard(0)),
+            ("x.square_()", Partial()),
+        ]:
+            check_write(world, statement, world.numbered(1, 2), [placement])
+
+
+@on_ranks(2, 3)
+def test_operands_are_cut_by_group_rank_on_a_mesh_that_is_out_of_order(world):
+    mesh = DeviceMesh(world.device, [1, 0, 2][: world.size])
+    plain = world.numbered(2 * world.size, 2)
+    x = distribute_tensor(plain.clone(), mesh, [Shard(0)])
+    for statement in [
+        "x.cumsum_(0)",
+        "x.index_add_(1, T([1]), V(len(x), 1))",
+        "x[T(range(len(x))) == 0] = 99",
+    ]:
+        for target in (plain, x):
+            exec(statement, scope(world, x=target))
+        assert torch.equal(x.full_tensor(), plain), statement
+
+
+@on_ranks(2)
+def test_the_scalars_of_a_foreach_op_may_be_a_tensor(world):
+    statement = "torch._foreach_addcmul_([x, x], [V(1)] * 2, [V(1)] * 2, torch.tensor([2.0, 3.0]))"
+    check_write(world, statement, world.numbered(1), [Shard(0)], during=implicit_replication())
+
+
+@on_ranks(2)
+def test_a_fused_optimizer_that_torch_has_no_rule_for_sends_nothing(world):
+    plain = [world.numbered(3, 2), world.numbered(1, 2)]
+    sharded = [world.place(t.clone(), [Shard(0)]) for t in plain]
+    with Collectives() as sent:
+        for weights in (plain, sharded):
+            optimizer = torch.optim.SGD(weights, lr=0.5, momentum=0.5, fused=True)
+            for weight in weights:
+                weight.grad = weight + 1
+            optimizer.step(), optimizer.step()
+    assert sent.count == 0
+    for got, want in zip(sharded, plain, strict=True):
+        assert_same(got, want)

@@ -206,7 +206,7 @@ def test_writes_through_views_and_under_them(world, level):
 
 @on_ranks(3)
 def test_ranks_outside_the_mesh_do_nothing(world):
-    for statement in LINEAR[::4] + REDUCING[:1] + ["x.cumsum_(0)"]:
+    for statement in LINEAR[::4] + REDUCING[:1] + ["x.cumsum_(0)", "x.fill_(T(2))"]:
         check_write(world, statement, world.numbered(4, 5, 2), [Shard(0)], world.mesh(2))
 
 
@@ -306,3 +306,18 @@ def test_a_static_cache_on_a_sharded_sequence(world):
     want = torch.nn.functional.pad(torch.cat(steps, 2), (0, 0, 0, 1))
     assert keys.placements == (Shard(2),)
     assert_same(keys, want), assert_same(values, -want)
+
+
+@on_ranks(2)
+def test_an_index_that_is_a_pending_count(world):
+    for statement in ["x[(x[:, 0] >= 0).sum() - 1] = -1", "x[T([0]), (x[:, 0] >= 0).sum()] = -1"]:
+        check_write(world, statement, world.numbered(4, 5), [Shard(0)])
+
+
+@on_ranks(2)
+def test_one_number_is_copied_into_a_vector_with_no_message(world):
+    sent = Collectives()
+    check_write(
+        world, "x.index_copy_(0, T(3), V(1)[0])", world.numbered(5), [Shard(0)], during=sent
+    )
+    assert sent.count == 0
