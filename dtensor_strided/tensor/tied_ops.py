@@ -10,6 +10,7 @@ from .._torch.patches import Op
 from ..runtime.pointwise import local_call
 from . import write_rules as rules
 from .ledger import record_writes, region_of
+from .lists import run_in_parts
 from .roots import stored_local
 from .tie import Need, Tie, refresh, require_enabled
 from .wrapper import wrap
@@ -41,10 +42,9 @@ def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if not rules.written_arguments(op):
         refresh_views([view for view, _ in twins.values()])
         result = op(*plain_args, **plain_kwargs)
-    elif calls := rules.one_by_one(op, args, kwargs):
+    elif rules.entries_alias(op, args, kwargs):
         refresh_views(view for view, _ in twins.values())  # together, and not entry by entry
-        for entry_args, entry_kwargs in calls:
-            op(*entry_args, **entry_kwargs)
+        run_in_parts(op, args, kwargs, length=1)
         return None
     else:
         result = _write(op, (args, kwargs), (plain_args, plain_kwargs), twins)

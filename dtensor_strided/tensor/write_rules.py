@@ -21,6 +21,7 @@ from ..runtime.specs import Spec
 from ..runtime.tracing import unobserved
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
+from .lists import has_many_entries
 from .roots import global_layout
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -88,23 +89,12 @@ def require_broadcast(op: Op, args: tuple[Any, ...]) -> None:
                     torch.empty(operand.shape, device="meta").expand(args[0].shape)
 
 
-def one_by_one(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
-    """Splits a foreach op whose entries alias, so that each sees the writes before it."""
-    if not op._schema.name.startswith(("aten::_foreach_", "aten::_fused_")) or len(args[0]) < 2:
-        return []
+def entries_alias(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether one entry of a foreach op writes to the root of another's operand."""
+    if not has_many_entries(op, args):
+        return False
     storages = Counter(t.untyped_storage()._cdata for t in _dtensors(args, kwargs))
-    if all(storages[t.untyped_storage()._cdata] == 1 for t in written_tensors(op, args, kwargs)):
-        return []
-
-    def entry(value: Any, at: int) -> Any:
-        is_list = isinstance(value, list | tuple) and len(value) == len(args[0])
-        per_entry = op._overloadname == "Tensor" and len(args) == 4 and value is args[3]
-        return value[at : at + 1] if is_list or per_entry else value
-
-    return [
-        (tuple(entry(v, at) for v in args), {k: entry(v, at) for k, v in kwargs.items()})
-        for at in range(len(args[0]))
-    ]
+    return any(storages[t.untyped_storage()._cdata] > 1 for t in written_tensors(op, args, kwargs))
 
 
 def check_overlap(

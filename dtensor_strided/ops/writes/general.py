@@ -17,11 +17,11 @@ from ..._torch.core import _functionalize_unsafe_set, _op_dispatcher, _pytree
 from ..._torch.patches import Op, handler_of
 from ...errors import StridedError
 from ...runtime import specs
+from ...tensor import lists
 from ...tensor.roots import is_view
 from ...tensor.wrapper import set_geometry
 from ...tensor.write_rules import require_broadcast
 from ..zero_grads import replicated
-from . import lists
 from .operands import broadcast_dims, is_whole, overwrite, piece_beside, tensors_in, whole
 from .refusals import spoils_shares, stock_plan
 

@@ -21,9 +21,10 @@ from ..._torch.core import (
     _pytree,
 )
 from ..._torch.patches import Op, Patches
+from ...tensor import lists
 from ...tensor.watching import note_writes
 from ...tensor.write_rules import written_tensors
-from . import general, indexed_ops, lists
+from . import general, indexed_ops
 from .operands import has_one_mesh, require_writable, tensors_in
 from .refusals import is_refused, moved_operands, spoils_shares, stock_plan
 
@@ -77,7 +78,8 @@ def _serve_other_write(op: Op, args: Any, kwargs: Any, call: OpInfo) -> Any:
     if is_left_to_torch or not targets:
         return NotImplemented
     if lists.has_many_entries(op, args):
-        lists.run_in_halves(op, args, kwargs)
+        # A half that torch can run stays one kernel.
+        lists.run_in_parts(op, args, kwargs, length=(len(args[0]) + 1) // 2)
         return None
     if not has_one_mesh((args, kwargs)):
         return NotImplemented

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..._torch.patches import Op
+from .._torch.patches import Op
 
 _OPTIMIZERS = {f"aten::_fused_{name}_" for name in ("adagrad", "adam", "adamw", "sgd")}
 
@@ -22,18 +22,18 @@ def is_elementwise(op: Op) -> bool:
     return name in _OPTIMIZERS or (is_foreach and not is_packed)
 
 
-def run_in_halves(op: Op, args: Any, kwargs: Any) -> None:
-    """Each entry sees the writes before it, and a half that torch can run stays one kernel."""
+def run_in_parts(op: Op, args: Any, kwargs: Any, length: int) -> None:
+    """Runs `length` entries at a time, so that each part sees the writes of those before it."""
     count = len(args[0])
     names = [argument.name for argument in op._schema.arguments]
 
-    def cut(name: str, value: Any, half: slice) -> Any:
+    def cut(name: str, value: Any, start: int) -> Any:
         is_list = isinstance(value, list | tuple) and len(value) == count
         is_packed = name == "scalars" and isinstance(value, torch.Tensor)
-        return value[half] if is_list or is_packed else value
+        return value[start : start + length] if is_list or is_packed else value
 
-    for half in (slice(count // 2), slice(count // 2, count)):
+    for start in range(0, count, length):
         op(
-            *[cut(name, value, half) for name, value in zip(names, args, strict=False)],
-            **{name: cut(name, value, half) for name, value in kwargs.items()},
+            *[cut(name, value, start) for name, value in zip(names, args, strict=False)],
+            **{name: cut(name, value, start) for name, value in kwargs.items()},
         )
