@@ -26,11 +26,11 @@ def overlaps(layout: Layout) -> bool:
     if layout.numel > layout.last - layout.offset + 1 or repeats(layout):
         return True
     dims = sorted(((n, s) for n, s in layout.dims if n > 1), key=lambda dim: -dim[1])
-    return _any_or_undecided(_collisions(dims, 0, moved=False))
+    return _any(_collisions(dims, 0, moved=False)) is not False
 
 
 def intersect(a: Layout, b: Layout) -> bool:
-    """Exact, except that layouts too tangled to decide count as sharing an address.
+    """Exact, except that layouts too tangled to decide may count as sharing an address.
 
     An address of `a`, counted up from its first, must equal one of `b`, counted down from its last.
 
@@ -44,8 +44,16 @@ def intersect(a: Layout, b: Layout) -> bool:
     for n, stride in a.dims + b.dims:
         if n > 1 and stride:
             steps[stride] += n - 1
-    dims = [(steps[stride] + 1, stride) for stride in sorted(steps, reverse=True)]
-    return _any_or_undecided(_sums(dims, b.last - a.offset))
+    while True:
+        dims = [(steps[stride] + 1, stride) for stride in sorted(steps, reverse=True)]
+        if (found := _any(_sums(dims, b.last - a.offset))) is not None:
+            return found
+        # Taking a stride apart, as a diagonal's into a row and a column, can only add addresses.
+        (_, largest), (_, second) = dims[:2]
+        count, (times, rest) = steps.pop(largest), divmod(largest, second)
+        steps[second] += times * count
+        if rest:
+            steps[rest] += count
 
 
 def continued(run: Layout, step: Layout) -> Layout | None:
@@ -67,8 +75,11 @@ def repeats(layout: Layout) -> bool:
     return not layout.is_empty and any(n > 1 and s == 0 for n, s in layout.dims)
 
 
-def _any_or_undecided(candidates: Iterator[bool]) -> bool:
-    return any(islice(candidates, _MOST_CANDIDATES)) or next(candidates, None) is not None
+def _any(candidates: Iterator[bool]) -> bool | None:
+    """None if there are too many to look at."""
+    if any(islice(candidates, _MOST_CANDIDATES)):
+        return True
+    return False if next(candidates, None) is None else None
 
 
 def _collisions(dims: list[tuple[int, int]], gap: int, moved: bool) -> Iterator[bool]:

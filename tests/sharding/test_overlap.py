@@ -1,6 +1,7 @@
 import itertools
 import random
 
+from dtensor_strided.sharding import overlap
 from dtensor_strided.sharding.layout import Layout
 from dtensor_strided.sharding.overlap import intersect, overlaps
 
@@ -39,3 +40,12 @@ def test_large_interleaved_layouts_are_told_apart():
     left, right = (Layout((n, n // 2), (n, 1), offset) for offset in (0, n // 2))
     assert not intersect(even_columns, odd_columns) and not intersect(left, right)
     assert not intersect(Layout((n // 2,), (n + 1,)), right) and intersect(left, odd_columns)
+
+
+def test_a_search_that_is_cut_short_misses_no_shared_address(monkeypatch):
+    monkeypatch.setattr(overlap, "_MOST_CANDIDATES", 2)
+    rng = random.Random(1)
+    for _ in range(2000):
+        root = brute.random_root(rng).layout
+        a, b = brute.random_target(rng, root), brute.random_target(rng, root)
+        assert intersect(a, b) or set(brute.addresses(a)).isdisjoint(brute.addresses(b)), (a, b)
