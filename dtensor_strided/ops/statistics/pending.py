@@ -2,10 +2,11 @@
 
 `item()` never communicates, since one rank often calls it alone, so on a `Partial` it gives this
 rank's share. `keep_sharded` warns of that. `domain_parallel` finishes a reduction to one number at
-once, and any other before it is broadcast.
+once, and any other before it is broadcast. Torch's optimizers are given the total at every level.
 """
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -21,12 +22,14 @@ from ..._torch.core import (
 )
 from ..._torch.patches import Handler, Op, Patches, untraced
 from ...runtime import specs
+from ...runtime.call_site import is_called_from
 from ...runtime.fallbacks import decompose, run_stock
 from ...runtime.policy import warn_once
 from ...settings import settings
 from .calls import placed, settled
 
 aten = torch.ops.aten
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 _WARNING = (
     "This DTensor is {}, so item() gives this rank's share and not the total. Call "
     "full_tensor() first, on every rank. With enable(domain_parallel=True), a reduction to one "
@@ -124,8 +127,10 @@ def _item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     (number,), now = args, settings()
     if number._spec.is_replicated() and specs.in_mesh(number._spec):
         return op(number._local_tensor)
+    if is_called_from(_OPTIMIZERS):  # which every rank runs
+        number = placed(number, settled(number.placements))
     if now.keep_sharded or now.domain_parallel:
         pairs = zip(number.placements, number.device_mesh.shape, strict=True)
         if pending := [placement for placement, n in pairs if placement.is_partial() and n > 1]:
             warn_once("pending", lambda: _WARNING.format(repr(pending[0])))
-    return run_stock(op, args, kwargs)
+    return run_stock(op, (number,), kwargs)

@@ -151,3 +151,24 @@ def test_a_scan_along_a_dim_that_counts_from_the_end(world):
         for dim in (-1, -2):
             got, want = (getattr(t, name)(dim) for t in (world.place(plain, [Shard(1)]), plain + 0))
             assert_close(got, want, name)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("level", [{}, {"keep_sharded": True}], ids=["default", "keep_sharded"])
+def test_an_optimizer_reads_totals(world, level):
+    ds.enable(**level)
+    plain = random(world, 5, 4, grad=True)
+    x = world.place(plain, [Shard(0)])
+    plain.grad = random(world, 5, 4) + 1
+    x.grad = world.place(plain.grad, [Shard(0)])
+
+    def closure():
+        with warnings.catch_warnings(action="ignore"), Collectives() as sent:
+            x.sum().item()  # the user's own, which one rank might call alone
+        assert sent.count == 0
+
+    torch.optim.Adafactor([plain], lr=0.1).step()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "This DTensor is")
+        torch.optim.Adafactor([x], lr=0.1).step(closure)
+    torch.testing.assert_close(x.full_tensor(), plain)
