@@ -91,3 +91,18 @@ def test_a_complex_signal_can_be_convolved(world):
     assert_same(x.grad, plain.grad, geometry=False)
     with torch.inference_mode():
         assert_same(F.conv1d(x, world.place(weight, [Replicate()])), want, geometry=False)
+
+
+@on_ranks(3)
+def test_a_complex_number_can_be_written(world):
+    def write(z, index):
+        z[z.real > 5] = 1j
+        z[index] = 2j
+        z[1:].index_fill_(0, index[:1], 3j)
+        z.scatter_(0, index[1:], 4j)
+        return z.index_fill(0, index[:1], 5j).masked_fill(z.real == 2, 6j).scatter(0, index, 7j)
+
+    plain, index = world.numbered(7) * (1 + 2j), torch.tensor([0, 4], device=world.device)
+    z = world.place(plain, [Shard(0)])
+    assert_same(write(z, world.place(index, [Replicate()])), write(plain, index))
+    assert_same(z, plain)
