@@ -51,9 +51,11 @@ def moved_operands(args: Any, plan: OutputSharding) -> list[tuple[DTensor, Spec]
 
 
 def spoils_shares(args: Any, plan: OutputSharding) -> bool:
-    """Torch divides whole numbers to make shares, and cannot turn one kind into another."""
+    """Torch divides whole numbers to make shares, and makes them of replicas alone."""
     return any(
-        wanted.is_partial() and wanted != held and (held.is_partial() or is_whole(operand.dtype))
+        wanted.is_partial()
+        and wanted != held
+        and (not held.is_replicate() or is_whole(operand.dtype))
         for operand, spec in moved_operands(args, plan)
         for held, wanted in zip(operand.placements, spec.placements, strict=True)
     )
