@@ -27,7 +27,7 @@ from .layouts import run_chain
 from .listing import IndexLists
 from .local import outside_mesh
 from .log import log_plan
-from .meeting import Meeting
+from .meeting import Meeting, Serial
 from .policy import permit
 from .routes import Route, flattened_meshes, has_live_groups, route_for
 from .specs import Spec
@@ -52,12 +52,12 @@ class Transfer:
     def weight(self) -> int:
         return self.program.weight if self.program else 1
 
-    def begin(self, spec: Spec, like: torch.Tensor) -> int:
-        """For a transfer that every rank is known to make. Returns its number on its route."""
+    def begin(self, spec: Spec, like: torch.Tensor) -> Serial:
+        """For a transfer that every rank is known to make. Returns its serial on its route."""
         meeting = self._meeting(like)
-        number = meeting.begin_exchange() if meeting else 0
+        serial = meeting.begin_exchange(self.tag) if meeting else ()
         self.ask_leave(spec, like)
-        return number
+        return serial
 
     def confirm(
         self, spec: Spec, like: torch.Tensor, subject: object, action: str, remedy: str

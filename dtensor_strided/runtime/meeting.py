@@ -21,6 +21,9 @@ from ..errors import StridedError
 from ..settings import Settings, settings
 from .call_site import call_site
 
+Serial = tuple[int, ...]
+
+_MOST_KINDS = 2**14
 _AGREED, _ABANDONED, _NONE = "agreed", "abandoned", "?"
 _COMPARE_AFTER, _GRACE, _WARN_AFTER, _LONGEST_NAP = 0.05, 1.0, 5.0, 0.05  # seconds
 # Giving up a little early lets this rank raise first, while the others still wait in a collective.
@@ -42,17 +45,22 @@ class Meeting:
         self._litter: list[tuple[int, list[str]]] = []  # keys to delete, by their meeting's number
         self._is_fake = dist.get_backend(groups[0]) == "fake"  # there are no other ranks to meet
         self._settings: Settings | None = None  # as last confirmed
-        self._exchanges = 0
+        self._exchanges: dict[int, int] = {}  # how many of each kind, since the last agreement
 
-    def begin_exchange(self) -> int:
-        """Compares the ranks' settings, if they are new. Returns a number that is equal on all."""
+    def begin_exchange(self, tag: int) -> Serial:
+        """Compares the ranks' settings, if they are new. Returns a serial that is equal on all.
+
+        A compiled graph counts nothing, and one rank may compile what another runs eagerly. So
+        each kind of exchange has its own count, and every agreement starts the counts again.
+        """
         if (now := settings()) is not self._settings:
             if self._settings is None or _shared(now) != _shared(self._settings):
                 action = f"making its first exchange with {_shared(now)}"
                 self.confirm("settings", action, _SAME_SETTINGS)
             self._settings = now
-        self._exchanges += 1
-        return self._exchanges
+        kind = tag % _MOST_KINDS
+        count = self._exchanges[kind] = self._exchanges.get(kind, 0) + 1
+        return self._last_agreed, kind, count
 
     def confirm(self, subject: object, action: str, remedy: str) -> None:
         """Returns once every rank has come with an equal `subject`, and raises if they will not."""
@@ -65,6 +73,7 @@ class Meeting:
             verdict = self._attend(digest, start, action, remedy)
             if verdict == _AGREED:
                 self._last_agreed = self._number
+                self._exchanges.clear()
                 return
             if verdict != _ABANDONED:
                 raise StridedError(f"{verdict} Nothing was sent. {remedy}")

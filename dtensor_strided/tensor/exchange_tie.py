@@ -124,10 +124,10 @@ def make_ties(
 
 
 def _fetch_new(ties: Sequence[ExchangeTie], transfer: Transfer) -> None:
-    number = transfer.begin(ties[0].base.spec, ties[0].base.local)
+    serial = transfer.begin(ties[0].base.spec, ties[0].base.local)
     _fetch(ties, transfer)
     for tie in ties:
-        tie.number = number
+        tie.serial = serial
 
 
 def _fetch(ties: Sequence[ExchangeTie], transfer: Transfer) -> None:

@@ -36,7 +36,7 @@ class ReductionTie(Tie):
             if is_refresh:
                 meeting.confirm(tie.identity, "refreshing a view of a Partial tensor", READ_ON_ALL)
             else:
-                tie.number = meeting.begin_exchange()
+                tie.serial = meeting.begin_exchange(tag=0)
         tie.local.copy_(redistribute_local_tensor(local.contiguous(), spec, tie._reduced))
 
     def store_for(self, write: Write) -> Store:

@@ -18,6 +18,7 @@ import torch
 
 from ..errors import StridedError
 from ..runtime import cuda
+from ..runtime.meeting import Serial
 from ..runtime.specs import Spec
 from ..runtime.tracing import upkeep
 from ..settings import state
@@ -51,7 +52,7 @@ class Write(NamedTuple):
 
 class Tie(ABC):
     counter: torch.Tensor | None = None  # the version counter of what `to_local()` hands out
-    number = 0  # of the exchange that first filled it, which is the same on all ranks
+    serial: Serial = ()  # of the exchange that first filled it, which is the same on all ranks
     was_filled = False
     local: torch.Tensor
 
@@ -90,9 +91,9 @@ class Tie(ABC):
         return any(tie.crosses_ranks for tie in self.lineage())
 
     @property
-    def identity(self) -> tuple[int, int]:
+    def identity(self) -> tuple[Serial, int]:
         """Equal on ranks that mean the same view, at the same point of their program."""
-        return self.number, self._writes
+        return self.serial, self._writes
 
     def join_stream(self) -> None:
         if self._streams is not None:

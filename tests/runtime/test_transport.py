@@ -172,6 +172,10 @@ def test_one_rank_may_compile_what_the_other_runs_eagerly(world):
     function(x)
     mine = torch.compile(function, backend="aot_eager") if world.rank else function
     assert_same(mine(x), function(plain), geometry=False)
+    for take in (lambda t: t[2:5], lambda t: t.unfold(0, 3, 1)):  # Held views still pair up.
+        view = take(x)
+        x.add_(1), plain.add_(1)
+        assert_same(view, take(plain))
 
 
 @on_ranks(2)
