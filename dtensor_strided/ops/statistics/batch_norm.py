@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from ..._torch.patches import Handler, Op, untraced
 from ...tensor.ledger import record_writes
 from .calls import Call, can_serve, placed, result, settled
+from .checks import rehearse
 from .normalization import Normalization, by_channel, normalize, normalize_backward
 from .pool import Pool, accumulator, pool_over
 
@@ -55,6 +56,8 @@ def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(aten.native_batch_norm.default, (*map(given.get, _OPERANDS), *options), {})
     if not can_serve(call["input"]):
         return given.run_stock()
+    # Momentum may differ in each call, and would fill the cache.
+    rehearse(call.op, *call.args[: len(_OPERANDS)], training, 0.1, 1e-5)
     norm = Normalization(call)
     results = _normalized(norm)
     if len(op._schema.returns) == len(results):

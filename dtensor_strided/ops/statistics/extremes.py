@@ -16,6 +16,7 @@ from ...runtime.fallbacks import run_stock
 from ...settings import settings
 from ...sharding.plan.ownership import Indices
 from .calls import Call, can_serve, has_empty_shards
+from .checks import rehearse
 from .pending import settle
 from .pool import Pool, accumulator
 from .reduction import Reduction, reducing
@@ -49,7 +50,7 @@ def handlers() -> dict[Op, Handler]:
 def _values(reduction: Reduction) -> Any:
     if reduction.source.is_complex() or _stock_will_do(reduction):
         return None
-    op, local = reduction.call.op, reduction.local()
+    op, local = reduction.call.op, _checked_local(reduction)
     ends = [True, False] if op is aten.aminmax.default else [op in _LEAST]
     return reduction.results(*(_extreme(reduction.pool, local, least) for least in ends))
 
@@ -60,7 +61,7 @@ def _positions(reduction: Reduction) -> Any:
     with_values = op in (aten.max.dim, aten.min.dim)
     if source.is_complex() or (source.dtype == torch.bool and not with_values):
         return None
-    local, least = reduction.local(), op in _LEAST
+    local, least = _checked_local(reduction), op in _LEAST
     best = _extreme(pool, local, least)
     if local.numel() == 0:
         index = torch.full_like(best, _NOWHERE, dtype=torch.int64)
@@ -78,7 +79,7 @@ def _norm(reduction: Reduction) -> Any:
         return None
     if 0 <= order < math.inf or _stock_will_do(reduction):
         return None
-    sizes = reduction.local().to(accumulator(dtype)).abs()
+    sizes = _checked_local(reduction).to(accumulator(dtype)).abs()
     if math.isinf(order):
         norm = _extreme(pool, sizes, least=order < 0)
     else:
@@ -90,7 +91,7 @@ def _logsumexp(reduction: Reduction) -> Any:
     source, pool = reduction.source, reduction.pool
     if not source.is_floating_point():
         return None
-    local = reduction.local()
+    local = _checked_local(reduction)
     shift = _extreme(pool, local, least=False).to(accumulator(source.dtype))
     shift = shift.nan_to_num(posinf=0, neginf=0)
     total = pool.all_reduce(pool.local_sum((local - shift).exp()))
@@ -117,6 +118,11 @@ def _each(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return [tensor.max() for tensor in tensors]
     call = Call(op, args, kwargs)
     return [torch.linalg.vector_norm(t, call["ord"], dtype=call["dtype"]) for t in tensors]
+
+
+def _checked_local(reduction: Reduction) -> torch.Tensor:
+    rehearse(reduction.call.op, *reduction.call.args, **reduction.call.kwargs)
+    return reduction.local()
 
 
 def _is_hollow(tensor: DTensor) -> bool:

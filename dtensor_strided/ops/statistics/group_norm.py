@@ -9,6 +9,7 @@ import torch
 
 from ..._torch.patches import Handler, Op, untraced
 from .calls import Call, can_serve, local_as, result
+from .checks import rehearse
 from .normalization import Normalization, normalize, normalize_backward
 from .pool import Pool, accumulator, mesh_dims_cutting
 
@@ -48,6 +49,7 @@ def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(op, args, kwargs)
     if call.is_replicated() or not can_serve(call["input"]):
         return call.run_stock()
+    rehearse(op, call["input"], call["weight"], call["bias"], 1, 1, 1, 1, 1e-5)
     norm = Normalization(call)
     source, groups, local = norm.source, call["group"], norm.local("input")
     weight, bias = norm.local("weight", [1]), norm.local("bias", [1])

@@ -191,6 +191,29 @@ def test_plain_parameters_need_implicit_replication(world):
 
 @on_ranks(3)
 @table("level", LEVELS)
+def test_refused_calls_raise_on_every_rank_before_anything_is_sent(world, level):
+    calls = [
+        lambda x, w, b, m, v: F.batch_norm(x, m, None, w, b, training=True),
+        lambda x, w, b, m, v: F.batch_norm(x, m, v, w.float(), b.float(), training=True),
+        lambda x, w, b, m, v: F.batch_norm(x, m.float(), v.float()),
+        lambda x, w, b, *_: F.group_norm(x, 2, w.float(), b.float()),
+        lambda x, *_: F.batch_norm(x.long(), None, None, training=True),
+        lambda x, *_: F.group_norm(x.long(), 2),
+        lambda x, *_: torch.linalg.vector_norm(x, torch.inf, dtype=torch.float32),
+    ]
+    ds.enable(**level)
+    for dim in (0, 2):  # The last rank has nothing.
+        placed, plain = operands(world, (2, 4, 4), [Shard(dim)])
+        for call in calls:
+            with pytest.raises((RuntimeError, ValueError)) as expected:
+                call(*plain)
+            with Sent() as sent, pytest.raises(expected.type) as found:
+                call(*placed)
+            assert (str(found.value), sent.count) == (str(expected.value), 0)
+
+
+@on_ranks(3)
+@table("level", LEVELS)
 def test_the_ops_of_other_backends(world, level):
     """They never reach their kernels, so a CPU can run them."""
     variants = [
