@@ -68,6 +68,8 @@ def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 @untraced
 def _backward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(op, args, kwargs)
+    if call["input"].numel() == 0:  # Torch 2.13 has no rule to leave this to.
+        return _zero_gradients(call)
     if not can_serve(call["input"]):
         return call.run_stock()
     norm = Normalization(call)
@@ -79,6 +81,13 @@ def _backward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     pool = _pool(norm)
     mean, rstd = (pool.per_channel(piece).to(accumulator(local.dtype)) for piece in saved)
     return norm.gradients(normalize_backward(pool, grad, local, mean, rstd, weight))
+
+
+def _zero_gradients(call: Call) -> tuple[Tensor | None, ...]:
+    source, weight = call["input"], call["weight"]
+    affine = source if weight is None else weight
+    zeros = torch.zeros_like(source), *(affine.new_zeros(source.shape[1]) for _ in range(2))
+    return tuple(t if keep else None for t, keep in zip(zeros, call["output_mask"], strict=True))
 
 
 def _is_local(norm: Normalization, local: Tensor) -> bool:

@@ -212,6 +212,14 @@ def test_refused_calls_raise_on_every_rank_before_anything_is_sent(world, level)
             assert (str(found.value), sent.count) == (str(expected.value), 0)
 
 
+@on_ranks(2)
+@table("level", LEVELS)
+def test_group_norm_of_an_empty_batch(world, level):
+    ds.enable(**level)
+    for dim in (0, 2):
+        check(NORMS["group"], *operands(world, (0, 4, 5), [Shard(dim)]), dim)
+
+
 @on_ranks(3)
 @table("level", LEVELS)
 def test_the_ops_of_other_backends(world, level):
