@@ -53,6 +53,10 @@ def stock_placements(call: Call, which: int = 0) -> Placements | None:
         spec = stock_result(call, which)
     except (RuntimeError, AssertionError):
         return None
+    except TypeError:  # Torch 2.13's meta kernels for interpolation fail so on an empty batch.
+        if any(isinstance(v, Spec) and 0 in v.shape for v in call.named.values()):
+            return None
+        raise
     # Kernels round integers, so the shares of those would not add up.
     return tuple(
         Replicate() if p.is_partial() and not _adds_up(p, spec) else p for p in spec.placements

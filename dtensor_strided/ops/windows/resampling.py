@@ -5,7 +5,8 @@ Adaptive pooling, whose windows may be far wider than a shard, *pushes*: a rank 
 and adds that to the result. The gradient of each is the other way round.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -113,7 +114,8 @@ def _plan(
     )
     own = result
     if not pulls:  # Ranks share the work even if its result is too short to share.
-        own = Result.of(operand, counts, stock or following(leader, counts, dims, rules, linear))
+        sharer = _with_shards_of(leader, operand, rules) if prod(counts) > prod(size) else leader
+        own = Result.of(operand, counts, stock or following(sharer, counts, dims, rules, linear))
     cut = {dim: rules[dim] for dim in cut_dims(own, dims)}
     halo, kernel = _geometry(call, cut, own, lengths, pulls)
     placements = own.spec.placements
@@ -127,6 +129,15 @@ def _plan(
         Passage.of(result.spec, placements, memory_format, halo),
         result,
     )
+
+
+def _with_shards_of(leader: Spec, operand: Spec, dims: Collection[int]) -> Spec:
+    """`leader`, but cut along `dims` as `operand` is, over the mesh dims that do not shard it."""
+    placements = [
+        q if specs.shard_dim(p) is None and specs.shard_dim(q) in dims else p
+        for p, q in zip(leader.placements, operand.placements, strict=True)
+    ]
+    return specs.with_placements(leader, placements)
 
 
 def _geometry(

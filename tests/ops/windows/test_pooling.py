@@ -128,6 +128,31 @@ def test_a_replicated_incoming_gradient_gives_a_sharded_one(world):
                 assert grad.placements == (Shard(2),), name
 
 
+@on_ranks(4)
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_the_gradient_of_an_enlarged_replica_is_not_gathered(world, mode):
+    """As where a globally pooled branch rejoins a sharded image."""
+    for height in (30, 301):
+        x = world.place(randn(world, 1, 2, 1, 1).requires_grad_(), [Replicate()])
+        grad = world.place(randn(world, 1, 2, height, 6), [Shard(2)])
+        with domain_parallel(), Collectives() as sent:
+            F.interpolate(x, (height, 6), mode=mode).backward(grad)
+        assert x.grad.placements == (Replicate(),)
+        assert sent.bytes_received <= 3 * 2 * 8
+    enlarge, incoming = partial(F.interpolate, size=(11, 12), mode=mode), [Shard(2), Shard(3)]
+    for other in (Replicate(), Shard(0), Shard(2), Partial()):
+        plains, placements = [randn(world, 2, 2, 2, 3)], [[Replicate(), other]]
+        with domain_parallel():
+            compare(world, enlarge, plains, placements, world.mesh(2, 2), incoming=incoming)
+
+
+@on_ranks(2)
+def test_an_empty_batch_is_interpolated(world):
+    for dim in (0, 2):
+        enlarge = partial(F.interpolate, scale_factor=2)
+        compare(world, enlarge, [randn(world, 0, 2, 4, 3)], [[Shard(dim)]])
+
+
 @on_ranks(2)
 def test_lower_levels_keep_the_placements_of_torch(world):
     plain = randn(world, 2, 4, 8, 6)
