@@ -9,6 +9,7 @@ import torch
 
 from ..._torch.patches import Handler, Op, untraced
 from .calls import Call, can_serve, local_as, result
+from .checks import rehearse
 from .normalization import Normalization, normalize, normalize_backward
 from .pool import Pool, accumulator, mesh_dims_cutting
 
@@ -48,6 +49,7 @@ def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(op, args, kwargs)
     if call.is_replicated() or not can_serve(call["input"]):
         return call.run_stock()
+    rehearse(op, call["input"], call["weight"], call["bias"], 1, 1, 1, 1, 1e-5)
     norm = Normalization(call)
     source, groups, local = norm.source, call["group"], norm.local("input")
     weight, bias = norm.local("weight", [1]), norm.local("bias", [1])
@@ -66,6 +68,8 @@ def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 @untraced
 def _backward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(op, args, kwargs)
+    if call["input"].numel() == 0:  # Torch 2.13 has no rule to leave this to.
+        return _zero_gradients(call)
     if not can_serve(call["input"]):
         return call.run_stock()
     norm = Normalization(call)
@@ -77,6 +81,13 @@ def _backward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     pool = _pool(norm)
     mean, rstd = (pool.per_channel(piece).to(accumulator(local.dtype)) for piece in saved)
     return norm.gradients(normalize_backward(pool, grad, local, mean, rstd, weight))
+
+
+def _zero_gradients(call: Call) -> tuple[Tensor | None, ...]:
+    source, weight = call["input"], call["weight"]
+    affine = source if weight is None else weight
+    zeros = torch.zeros_like(source), *(affine.new_zeros(source.shape[1]) for _ in range(2))
+    return tuple(t if keep else None for t, keep in zip(zeros, call["output_mask"], strict=True))
 
 
 def _is_local(norm: Normalization, local: Tensor) -> bool:
