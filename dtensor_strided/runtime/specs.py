@@ -1,12 +1,12 @@
 """Translates between torch's DTensorSpec and the integers that `sharding` plans with."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Shard
+from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .._torch.core import (
     DTensorSpec,
@@ -148,6 +148,11 @@ def require_real_rank() -> None:
             "this op needs a plan for each rank, which LocalTensorMode and compile_on_one_rank "
             "cannot run"
         )
+
+
+def settled(placements: Iterable[Placement]) -> Placements:
+    """The placements once every pending reduction is done."""
+    return tuple(Replicate() if p.is_partial() else p for p in placements)
 
 
 def coordinate(spec: Spec) -> Coordinate | None:

@@ -20,7 +20,7 @@ from ..sharding.overlap import overlaps
 from ..sharding.plan.loads import Way
 from ..sharding.plan.planner import Plan
 from ..sharding.plan.request import view_request
-from ..sharding.plan.windows import shared_storage
+from ..sharding.plan.shared_storage import shared_storage
 from .ledger import Ledger, Region
 from .roots import Root
 from .tie import READ_ON_ALL, Store, Tie, Write, deferral, fill_new

@@ -9,7 +9,7 @@ from ..solver.chain import Chain, replay
 from .boxes import Box
 from .ownership import Coordinate, Piece, clipped, count, count_below
 from .request import Copy, Request
-from .windows import shared_storage
+from .shared_storage import shared_storage
 
 
 class Footprint(NamedTuple):

@@ -11,7 +11,7 @@ from .footprint import bounding, footprint, part_of
 from .holding import Holding
 from .ownership import Coordinate, Ranks, alone
 from .request import Copy, Request
-from .windows import shared_storage
+from .shared_storage import shared_storage
 
 
 class Irregular(NamedTuple):

@@ -10,8 +10,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..._torch.patches import Handler, Op, untraced
+from ...runtime import specs
 from ...tensor.ledger import record_writes
-from .calls import Call, can_serve, placed, result, settled
+from .calls import Call, can_serve, placed, result
 from .checks import rehearse
 from .normalization import Normalization, by_channel, normalize, normalize_backward
 from .pool import Pool, accumulator, pool_over
@@ -90,7 +91,7 @@ def _normalized(norm: Normalization) -> tuple[DTensor, ...]:
     for name, piece in zip(_OPERANDS[3:], running, strict=True):
         if piece is not None:
             target = norm.operand(name)
-            target.copy_(placed(per_channel(piece), settled(target.placements)))
+            target.copy_(placed(per_channel(piece), specs.settled(target.placements)))
     return norm.like_input(output), per_channel(mean), per_channel(rstd)
 
 

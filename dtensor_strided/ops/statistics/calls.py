@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor
 
 from ..._torch.core import redistribute_local_tensor
 from ..._torch.patches import Op
@@ -45,11 +45,6 @@ class Call:
     def stock_sharding(self) -> Any:
         """How torch's own rule would place the operands and the results."""
         return propagate(self.op, self.args, self.kwargs)
-
-
-def settled(placements: Iterable[Placement]) -> Placements:
-    """The placements once every pending reduction is done."""
-    return tuple(Replicate() if p.is_partial() else p for p in placements)
 
 
 def local_as(tensor: DTensor, placements: Placements) -> torch.Tensor:

@@ -19,7 +19,7 @@ from ...runtime.tracing import note_plan_by_rank
 from ...settings import settings
 from ...tensor.roots import stored_local
 from ...tensor.wrapper import wrap
-from .calls import Call, has_empty_shards, local_as, result, settled
+from .calls import Call, has_empty_shards, local_as, result
 from .pool import Pool
 
 Tensor = torch.Tensor
@@ -32,7 +32,7 @@ class Normalization:
         self.call = call
         self.source: DTensor = call["input"]
         keeps_shards = settings().domain_parallel
-        self.placements = settled(
+        self.placements = specs.settled(
             self.source.placements if keeps_shards else _stock_placements(call)
         )
         self.spec = specs.with_placements(self.source._spec, self.placements)

@@ -26,7 +26,7 @@ from ...runtime.call_site import is_called_from
 from ...runtime.fallbacks import decompose, run_stock
 from ...runtime.policy import warn_once
 from ...settings import settings
-from .calls import placed, settled
+from .calls import placed
 
 aten = torch.ops.aten
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
@@ -56,7 +56,7 @@ def settle(results: Any) -> Any:
     if isinstance(results, list | tuple):
         return type(results)(map(settle, results))
     if isinstance(results, DTensor) and _is_pending_number(results._spec):
-        return placed(results, settled(results.placements))
+        return placed(results, specs.settled(results.placements))
     return results
 
 
@@ -73,7 +73,8 @@ def _on_miss(
     broadcast = _broadcast_shares(args) if torch.Tag.pointwise in op.tags else ()
     if broadcast and settings().domain_parallel:
         done = [
-            placed(t, settled(t.placements)) if at in broadcast else t for at, t in enumerate(args)
+            placed(t, specs.settled(t.placements)) if at in broadcast else t
+            for at, t in enumerate(args)
         ]
         return op(*done, **kwargs)
     sharding = stock(dispatcher, op, args, kwargs, call, True)
@@ -128,7 +129,7 @@ def _item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if number._spec.is_replicated() and specs.in_mesh(number._spec):
         return op(number._local_tensor)
     if is_called_from(_OPTIMIZERS):  # which every rank runs
-        number = placed(number, settled(number.placements))
+        number = placed(number, specs.settled(number.placements))
     if now.keep_sharded or now.domain_parallel:
         pairs = zip(number.placements, number.device_mesh.shape, strict=True)
         if pending := [placement for placement, n in pairs if placement.is_partial() and n > 1]:

@@ -11,7 +11,7 @@ from ...runtime import specs
 from ...runtime.tracing import note_plan_by_rank
 from ...settings import settings
 from ..source_placements import note_placements
-from .calls import Call, can_serve, has_empty_shards, local_as, placed, result, settled
+from .calls import Call, can_serve, has_empty_shards, local_as, placed, result
 from .pool import mesh_dims_cutting, pool_over
 from .stock_calls import naming_dims, run_and_remember, run_as_before
 
@@ -25,7 +25,7 @@ class Reduction:
     def local(self) -> torch.Tensor:
         if has_empty_shards(self.source._spec, range(self.source.ndim)):
             note_plan_by_rank()
-        return local_as(self.source, settled(self.source.placements))
+        return local_as(self.source, specs.settled(self.source.placements))
 
     def has_empty_shards(self) -> bool:
         """Whether some rank has nothing to reduce."""

@@ -21,7 +21,6 @@ from .placing import (
     cut_dims,
     following,
     owned_ranges,
-    whole_where_partial,
 )
 
 aten = torch.ops.aten
@@ -95,7 +94,7 @@ def _plan_backward(call: Call) -> _Backward:
     grad, x, weight = (call.named[name] for name in ("grad_output", "input", "weight"))
     mask = call.named["output_mask"]
     inputs, weights, outputs = _placements(call, x.shape)
-    outputs = whole_where_partial(outputs)
+    outputs = specs.settled(outputs)
     x_format, weight_format = (memory_format_of(specs.layout_in(spec)) for spec in (x, weight))
     held, own = Result.of(x, x.shape, inputs), Result.of(grad, grad.shape, outputs)
     halo, changes = _geometry(call, grad.shape, held, fetches_input=False)

@@ -84,10 +84,6 @@ def suits_stock_rule(operands: Sequence[Spec]) -> bool:
     return True
 
 
-def whole_where_partial(placements: Placements) -> Placements:
-    return tuple(Replicate() if p.is_partial() else p for p in placements)
-
-
 def cut_dims(result: Result, dims: int) -> list[int]:
     """Those of the last `dims` dims that are divided among ranks."""
     return [d for d in specs.sharding_of(result.spec).cut_dims if d >= result.spec.ndim - dims]

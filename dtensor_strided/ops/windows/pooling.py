@@ -23,7 +23,6 @@ from .placing import (
     owned_ranges,
     stock_placements,
     suits_stock_rule,
-    whole_where_partial,
 )
 
 _NAMES = ("avg_pool{}d", "max_pool{}d_with_indices", "adaptive_max_pool{}d")
@@ -121,7 +120,7 @@ def _plan_backward(call: Call) -> _Backward:
     halo, kernel = _geometry(call, windows, Result.of(grad, grad.shape, placements, memory_format))
     return _Backward(
         Passage.of(grad, placements, memory_format, by_torch=bool(stock)),
-        indices and Passage.of(indices, whole_where_partial(placements), by_torch=bool(stock)),
+        indices and Passage.of(indices, specs.settled(placements), by_torch=bool(stock)),
         kernel,
         Passage.of(result.spec, placements, memory_format, halo),
         result,

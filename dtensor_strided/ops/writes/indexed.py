@@ -14,7 +14,7 @@ from ...sharding.plan.ownership import Indices
 from ...tensor.wrapper import wrap
 from ..placements import map_placements
 from .families import IndexedWrite
-from .operands import local_piece, overwrite, reduced, require_writable, tensors_in
+from .operands import local_piece, overwrite, require_writable, tensors_in
 from .owned import write_owned
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ def write_in_place(write: IndexedWrite, target: DTensor) -> None:
     if not specs.in_mesh(spec):
         return
     if not _suits_shares(write, spec):
-        result = write_to_copy(write, target, reduced(spec.placements), specs.layout_in(spec))
+        result = write_to_copy(write, target, specs.settled(spec.placements), specs.layout_in(spec))
         overwrite(write.op, target, result)
         return
 
@@ -77,7 +77,7 @@ def write_to_copy(
 def _operand_placements(write: IndexedWrite, spec: Spec) -> tuple[Placements, Placements]:
     """Of the index, and of the values, which are in shares wherever the target is."""
     return (
-        map_placements(reduced(spec.placements), write.index_dims),
+        map_placements(specs.settled(spec.placements), write.index_dims),
         map_placements(spec.placements, write.value_dims),
     )
 

@@ -25,10 +25,6 @@ from ..zero_grads import replicated
 _NEUTRAL = {"sum": 0, "product": 1, "bxor": 0}
 
 
-def reduced(placements: Placements) -> Placements:
-    return tuple(Replicate() if p.is_partial() else p for p in placements)
-
-
 def is_whole(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
