@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from .._torch.core import redistribute_local_tensor
 from .._torch.losses import LEAVE_LOSS_PARALLEL
 from .._torch.patches import Op, Patches, handler_tables, untraced
 from ..ops.statistics.pending import settle
 from ..runtime.fallbacks import composite_ops, decompose, run_stock
+from ..runtime.redistribution import redistributed
 from ..runtime.specs import with_placements
 from ..tensor.wrapper import wrap
 
@@ -108,4 +108,4 @@ def _whole(scalar: Any) -> Any:
     if _is_whole(scalar):
         return scalar
     spec = with_placements(scalar._spec, [Replicate()] * scalar.device_mesh.ndim)
-    return wrap(redistribute_local_tensor(scalar._local_tensor, scalar._spec, spec), spec)
+    return wrap(redistributed(scalar._local_tensor, scalar._spec, spec), spec)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from .._torch.core import ExplicitRedistributionContext, LazyString, redistribute_local_tensor
+from .._torch.core import ExplicitRedistributionContext, LazyString
 from ..errors import StridedError
 from ..runtime import specs
 from ..runtime.policy import apply_policy
+from ..runtime.redistribution import redistributed
 from ..runtime.routes import route_for
 from ..runtime.specs import Spec
 from ..runtime.tracing import has_values
@@ -37,7 +38,7 @@ class ReductionTie(Tie):
                 meeting.confirm(tie.identity, "refreshing a view of a Partial tensor", READ_ON_ALL)
             else:
                 tie.serial = meeting.begin_exchange(tag=0)
-        tie.local.copy_(redistribute_local_tensor(local.contiguous(), spec, tie._reduced))
+        tie.local.copy_(redistributed(local.contiguous(), spec, tie._reduced))
 
     def store_for(self, write: Write) -> Store:
         raise StridedError(f"cannot write through this view. {self._describe()}")

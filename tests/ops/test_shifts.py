@@ -206,3 +206,11 @@ def test_random_calls(world):
             except Exception as error:
                 error.add_note(f"{source} of {plain.shape} on {placements}, with {level}")
                 raise
+
+
+@on_ranks(2)
+def test_a_pending_conjugate_can_be_padded(world):
+    plain = world.numbered(1, 5) * (1 + 2j)
+    x = world.place(plain, [Partial()]).conj()
+    for mode in ("reflect", "replicate", "circular"):
+        assert_same(F.pad(x, (1, 2), mode), F.pad(plain.conj(), (1, 2), mode), geometry=False)

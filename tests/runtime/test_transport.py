@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch._C._distributed_c10d import _get_work_registry_size
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtensor_strided as ds
@@ -121,6 +121,24 @@ def test_a_mesh_in_descending_order_agrees_with_full_tensor(world):
     assert_same(windows, plain.unfold(0, world.size + 1, 1))
     x[2:7].neg_(), plain[2:7].neg_()
     assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_on_such_a_mesh_served_ops_are_right_and_torchs_own_warn(world):
+    ds.enable(domain_parallel=True)
+    mesh = DeviceMesh(world.device, [1, 0])
+    plain = world.numbered(2, 4, 3).square(), world.numbered(4), world.numbered(4, 1, 2)
+    placed = [
+        distribute_tensor(tensor.clone(), mesh, [placement])
+        for tensor, placement in zip(plain, (Shard(1), Replicate(), Replicate()), strict=True)
+    ]
+    for program in (
+        lambda x, scale, _: torch.nn.functional.batch_norm(x, None, None, scale, training=True),
+        lambda x, _, kernel: torch.nn.functional.conv1d(x, kernel, groups=4),
+    ):
+        torch.testing.assert_close(program(*placed).full_tensor(), program(*plain))
+    with pytest.warns(UserWarning, match="Sort the mesh's ranks"):
+        placed[0] + placed[1][:, None]
 
 
 @on_ranks(2)

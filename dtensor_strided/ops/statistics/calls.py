@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..._torch.core import redistribute_local_tensor
 from ..._torch.patches import Op
 from ...runtime import specs
 from ...runtime.cache import cached, recall, remember
 from ...runtime.fallbacks import propagate, run_stock
+from ...runtime.redistribution import redistributed
 from ...runtime.specs import Placements, Spec
 from ...sharding.layout import Layout
 from ...sharding.plan.ownership import Sharding
@@ -53,7 +53,7 @@ def local_as(tensor: DTensor, placements: Placements) -> torch.Tensor:
     if tensor.placements == placements:
         return local
     spec = specs.with_placements(tensor._spec, placements)
-    return redistribute_local_tensor(local, tensor._spec, spec)
+    return redistributed(local, tensor._spec, spec)
 
 
 def placed(tensor: DTensor, placements: Placements) -> DTensor:

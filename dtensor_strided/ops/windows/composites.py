@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..._torch.core import DispatchKey, redistribute_local_tensor
+from ..._torch.core import DispatchKey
 from ..._torch.patches import Handler, Op, Patches, untraced
 from ...runtime.fallbacks import decompose, propagate
+from ...runtime.redistribution import redistributed
 from ...runtime.specs import Spec
 from ...settings import settings
 from ...tensor.wrapper import wrap
@@ -56,7 +57,7 @@ def _decompose_as_placed(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         schema = None
     if schema is not None:
         args = tuple(
-            wrap(redistribute_local_tensor(arg._local_tensor, arg._spec, spec), spec)
+            wrap(redistributed(arg._local_tensor, arg._spec, spec), spec)
             if isinstance(arg, DTensor) and isinstance(spec, Spec) and arg._spec != spec
             else arg
             for arg, spec in zip(args, schema.args_schema, strict=True)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..._torch.core import redistribute_local_tensor
 from ...runtime import specs
 from ...runtime.exchange import fetch, plan_for, store
 from ...runtime.local import outside_mesh
+from ...runtime.redistribution import redistributed
 from ...runtime.specs import Placements, Spec
 from ...sharding.layout import Layout
 from ...sharding.plan.halos import Frame, fetched_ranges, halo_request, owned
@@ -110,7 +110,7 @@ class Passage(NamedTuple):
     def redistribute(self, local: torch.Tensor) -> torch.Tensor:
         if self.given is None:
             return local
-        return redistribute_local_tensor(local, self.given, self.spec)
+        return redistributed(local, self.given, self.spec)
 
     def fetch(self, local: torch.Tensor) -> torch.Tensor:
         """The block, from the local tensor as `redistribute` leaves it."""

@@ -11,14 +11,13 @@ from ..._torch.core import (
     LazyString,
     _NormPartial,
     _pytree,
-    redistribute_local_tensor,
 )
 from ..._torch.patches import Op
 from ...errors import StridedError
 from ...runtime import specs
-from ...runtime.cache import recall, remember
+from ...runtime.redistribution import redistributed
 from ...runtime.specs import Placements, Spec
-from ...runtime.tracing import note_plan_by_rank, unobserved
+from ...runtime.tracing import note_plan_by_rank
 from ..placements import map_placements
 from ..zero_grads import replicated
 
@@ -58,9 +57,7 @@ def local_piece(op: Op | str, operand: Any, like: Spec, placements: Placements) 
             "Implicit redistribution occurred for {}: {} -> {}".format, op, spec, wanted
         )
         ExplicitRedistributionContext.observe_redistribution(spec, wanted, message)
-        is_cut_right = not wanted.is_sharded() or _is_in_order(like)
-        redistribute = redistribute_local_tensor if is_cut_right else _gather_and_cut
-        piece = redistribute(piece, spec, wanted)
+        piece = redistributed(piece, spec, wanted)
     for mesh_dim, placement in enumerate(placements):
         if placement != unshared[mesh_dim]:
             piece = _share(piece, placement, specs.real_mesh(like), mesh_dim)
@@ -107,36 +104,6 @@ def require_writable(placements: Placements) -> None:
             raise StridedError(
                 f"cannot write to a tensor that is {placement}; redistribute it first"
             )
-
-
-def _is_in_order(spec: Spec) -> bool:
-    """Whether each rank's place in the mesh is its rank in the groups, which sort their ranks."""
-    if specs.rank_is_symbolic() or not specs.in_mesh(spec):
-        return True
-    if (answer := recall(spec, _is_in_order)) is None:
-        with unobserved():
-            ranks = specs.real_mesh(spec).mesh
-            answer = all(bool((ranks.diff(dim=dim) > 0).all()) for dim in range(ranks.ndim))
-        remember(spec, _is_in_order, answer)
-    return answer
-
-
-def _gather_and_cut(local: torch.Tensor, spec: Spec, wanted: Spec) -> torch.Tensor:
-    """Torch cuts a replica by place in the mesh, although it gathers shards by group rank."""
-    uncut = specs.with_placements(spec, map_placements(wanted.placements, {}))
-    local = redistribute_local_tensor(local, spec, uncut)
-    note_plan_by_rank()
-    me, sharding = specs.coordinate(wanted), specs.sharding_of(wanted)
-    assert me is not None
-    piece = sharding.piece(specs.concrete(wanted.shape), me)
-    for dim in sharding.cut_dims:
-        runs = [
-            local.narrow(dim, comb.start + tooth * comb.period, comb.length)
-            for comb in piece[dim]
-            for tooth in range(comb.teeth)
-        ]
-        local = torch.cat(runs or [local.narrow(dim, 0, 0)], dim)
-    return local
 
 
 def _share(value: Any, placement: Placement, mesh: DeviceMesh, mesh_dim: int) -> Any:
