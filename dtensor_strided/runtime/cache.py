@@ -6,6 +6,7 @@ cache holds no mesh, and so keeps no process group alive.
 """
 
 import functools
+import math
 import threading
 import weakref
 from collections import OrderedDict
@@ -94,7 +95,21 @@ def clear_memo() -> None:
 
 def frozen(value: Any) -> Any:
     """An op's arguments with tuples for lists, so that they can be part of a key."""
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return tuple(map(frozen, value))
+    if type(value) is float and (math.isnan(value) or (not value and math.copysign(1, value) < 0)):
+        return _Exact(value)
+    return value
+
+
+class _Exact(float):
+    """As plain floats, -0.0 would find the plan for 0.0, and NaN would never find its own."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Exact and self.hex() == other.hex()
+
+    def __hash__(self) -> int:
+        return 1
 
 
 def _plan(make: Callable[..., Any], spec: Spec, args: tuple[Any, ...]) -> Any:

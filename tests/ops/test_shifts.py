@@ -214,3 +214,13 @@ def test_a_pending_conjugate_can_be_padded(world):
     x = world.place(plain, [Partial()]).conj()
     for mode in ("reflect", "replicate", "circular"):
         assert_same(F.pad(x, (1, 2), mode), F.pad(plain.conj(), (1, 2), mode), geometry=False)
+
+
+@on_ranks(2)
+def test_a_pad_keeps_the_sign_of_a_zero(world):
+    ds.enable(domain_parallel=True)
+    plain = world.numbered(5)
+    x = world.place(plain, [Shard(0)])
+    for value in (0.0, -0.0, torch.nan, 0.0):
+        got, want = F.pad(x, (2, 1), value=value).full_tensor(), F.pad(plain, (2, 1), value=value)
+        assert torch.equal(got.view(torch.int64), want.view(torch.int64))
