@@ -10,6 +10,7 @@ from torch._dynamo.variables.constant import ConstantVariable
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import _is_tangent
 from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx.experimental.proxy_tensor import _sympy_handlers
 
 from .hooks import Hook
 

@@ -1,16 +1,20 @@
 """Mends faults of torch's compiler, for the length of one compilation."""
 
+import math
+import operator
+from collections.abc import Callable
 from functools import cache
 from pkgutil import resolve_name
 from types import CodeType
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._torch import compiler as hooks
-from .._torch.compiler import is_non_overlapping_and_dense_or_false
+from .._torch.compiler import _sympy_handlers, is_non_overlapping_and_dense_or_false
 from .._torch.core import FunctionalTensor
 from .._torch.patches import Op, Patches
 
@@ -30,7 +34,11 @@ _CARRIERS = {
     "_dtensor.shard_dim_alltoall.default": torch.uint8,
 }
 # Tracing rebuilds the strides that DTensor worked out with these, which inductor cannot lower.
-_BINARY = {"_nary_sym_max": torch.sym_max, "_nary_sym_min": torch.sym_min}
+_BINARY: dict[str, Callable[..., Any]] = {
+    "_nary_sym_max": torch.sym_max,
+    "_nary_sym_min": torch.sym_min,
+    "_nary_product": operator.mul,
+}
 
 
 def mend_plain_as_strided(patches: Patches) -> None:
@@ -41,6 +49,13 @@ def mend_plain_as_strided(patches: Patches) -> None:
 def mend_traced_graphs(patches: Patches) -> None:
     patches.wrap(hooks.CAPTURE_JOINT_GRAPH, _mend_captured)
     patches.wrap(hooks.CAPTURE_FORWARD_GRAPH, _mend_captured)
+    if (handlers := _sympy_handlers())[sympy.Mul] is operator.mul:  # which drops a third factor
+        handlers[sympy.Mul] = _nary_product
+        patches.callback(handlers.__setitem__, sympy.Mul, operator.mul)
+
+
+def _nary_product(*factors: Any) -> Any:
+    return math.prod(factors)
 
 
 def _as_strided_on_root(
@@ -86,11 +101,22 @@ def _mend_captured(stock: Any, *args: Any, **kwargs: Any) -> Any:
                     _copy_base(node)
                 elif str(node.target) in _CARRIERS and node.meta["val"].dtype == torch.bool:
                     _send_as_integers(node)
-                elif len(node.args) == 2 and (name := getattr(node.target, "__name__", "")):
-                    node.target = _BINARY.get(name, node.target)
+                elif binary := _BINARY.get(getattr(node.target, "__name__", "")):
+                    _fold(node, binary)
             if targets != [node.target for node in module.graph.nodes]:
                 module.recompile()
     return captured
+
+
+def _fold(node: Node, binary: Callable[..., Any]) -> None:
+    """Makes a call on many sizes a chain of calls on two."""
+    so_far, *between, last = node.args
+    for size in between:
+        values = map_arg((so_far, size), lambda operand: operand.meta["val"])
+        with node.graph.inserting_before(node):
+            so_far = node.graph.call_function(binary, (so_far, size))
+        so_far.meta = node.meta | {"val": binary(*values)}
+    node.target, node.args = binary, (so_far, last)
 
 
 def _scatters_into_expanded(node: Node) -> bool:

@@ -154,3 +154,12 @@ def test_filling_an_expanded_view(world):
     plain = world.numbered(4, 2)
     compiled = torch.compile(program, backend="aot_eager", fullgraph=True)
     assert_same(compiled(world.place(plain, [Shard(0)])), program(plain))
+
+
+@on_ranks(2)
+@backends
+def test_a_dynamic_stride_with_three_factors(world, backend):
+    plain = world.numbered(4, 3, 9, 11), world.numbered(5, 3, 2, 2)
+    x, weight = world.place(plain[0], [Shard(0)]), world.place(plain[1], [Replicate()])
+    convolve = lambda *operands: torch.nn.functional.conv2d(*operands)
+    assert_same(compiled(convolve, backend, dynamic=True)(x, weight), convolve(*plain))
