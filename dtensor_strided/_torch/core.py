@@ -107,6 +107,8 @@ REDISTRIBUTE = Hook(f"{_TENSOR}._redistribute:Redistribute.forward", "ctx, input
 REDISTRIBUTE_LOCAL = Hook(
     f"{_TENSOR}._redistribute:redistribute_local_tensor", "local_tensor, current_spec, target_spec"
 )
+REDUCE_SHARES = Hook("torch.distributed.tensor:Partial._reduce_value", "self, tensor, ...")
+SCATTER_SHARES = Hook("torch.distributed.tensor:Partial._reduce_shard_value", "self, tensor, ...")
 GATHER_SHARDS = Hook(f"{_TENSOR}:Shard._to_replicate_tensor", "self, local_tensor, ...")
 MOVE_SHARDS = Hook(f"{_TENSOR}:Shard._to_new_shard_dim", "self, local_tensor, ...")
 OBSERVE_REDISTRIBUTION = Hook(

@@ -1,4 +1,4 @@
-"""Lets torch gather the shards of a conjugate view.
+"""Lets torch gather or reduce a conjugate view.
 
 Its collectives refuse one. Padding resolves it, but only on ranks with a short shard, which then
 hang.
@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from .._torch.core import GATHER_SHARDS, MOVE_SHARDS
+from .._torch.core import GATHER_SHARDS, MOVE_SHARDS, REDUCE_SHARES, SCATTER_SHARES
 from .._torch.patches import Patches
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(GATHER_SHARDS, _resolved)
-    patches.wrap(MOVE_SHARDS, _resolved)
+    for hook in (GATHER_SHARDS, MOVE_SHARDS, REDUCE_SHARES, SCATTER_SHARES):
+        patches.wrap(hook, _resolved)
 
 
-def _resolved(stock: Any, shard: Any, local_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    resolved = local_tensor.resolve_conj() if local_tensor.is_conj() else local_tensor
-    return stock(shard, resolved, *args, **kwargs)
+def _resolved(stock: Any, placement: Any, local: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return stock(placement, local.resolve_conj() if local.is_conj() else local, *args, **kwargs)

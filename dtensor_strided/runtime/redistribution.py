@@ -11,8 +11,6 @@ from .tracing import note_plan_by_rank, unobserved
 
 
 def redistributed(local: torch.Tensor, spec: Spec, wanted: Spec) -> torch.Tensor:
-    if local.is_conj():  # which collectives refuse
-        local = local.resolve_conj()
     if wanted.is_sharded() and not has_sorted_mesh(spec):
         return _gather_and_cut(local, spec, wanted)
     return redistribute_local_tensor(local, spec, wanted)
@@ -32,10 +30,8 @@ def has_sorted_mesh(spec: Spec) -> bool:
 
 def _gather_and_cut(local: torch.Tensor, spec: Spec, wanted: Spec) -> torch.Tensor:
     """Torch cuts a replica by place in the mesh, although it gathers shards by group rank."""
-    uncut = specs.with_placements(
-        spec, [p if p.is_partial() else Replicate() for p in wanted.placements]
-    )
-    local = redistribute_local_tensor(local, spec, uncut)
+    uncut = [p if p.is_partial() else Replicate() for p in wanted.placements]
+    local = redistribute_local_tensor(local, spec, specs.with_placements(spec, uncut))
     note_plan_by_rank()
     me, sharding = specs.coordinate(wanted), specs.sharding_of(wanted)
     assert me is not None

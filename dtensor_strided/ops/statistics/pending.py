@@ -56,8 +56,12 @@ def settle(results: Any) -> Any:
     if isinstance(results, list | tuple):
         return type(results)(map(settle, results))
     if isinstance(results, DTensor) and _is_pending_number(results._spec):
-        return placed(results, specs.settled(results.placements))
+        return _finished(results)
     return results
+
+
+def _finished(tensor: DTensor) -> DTensor:
+    return placed(tensor, specs.settled(tensor.placements))
 
 
 def _on_miss(
@@ -72,10 +76,7 @@ def _on_miss(
         return stock(dispatcher, op, args, kwargs, call, try_cache)
     broadcast = _broadcast_shares(args) if torch.Tag.pointwise in op.tags else ()
     if broadcast and settings().domain_parallel:
-        done = [
-            placed(t, specs.settled(t.placements)) if at in broadcast else t
-            for at, t in enumerate(args)
-        ]
+        done = [_finished(t) if at in broadcast else t for at, t in enumerate(args)]
         return op(*done, **kwargs)
     sharding = stock(dispatcher, op, args, kwargs, call, True)
     if not isinstance(sharding, OutputSharding):
@@ -129,7 +130,7 @@ def _item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if number._spec.is_replicated() and specs.in_mesh(number._spec):
         return op(number._local_tensor)
     if is_called_from(_OPTIMIZERS):  # which every rank runs
-        number = placed(number, specs.settled(number.placements))
+        number = _finished(number)
     if now.keep_sharded or now.domain_parallel:
         pairs = zip(number.placements, number.device_mesh.shape, strict=True)
         if pending := [placement for placement, n in pairs if placement.is_partial() and n > 1]:
