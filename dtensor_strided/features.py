@@ -72,7 +72,7 @@ FEATURES = (
     Feature("rehearsal of torch's plans", "core", "extras.rehearsal:install"),
     Feature("gradients of determinants", "core", "extras.determinants:install"),
     Feature("gathering conjugates", "core", "extras.conjugates:install"),
-    Feature("complex scalars", "core", "extras.complex_scalars:install"),
+    Feature("complex and symbolic scalars", "core", "extras.scalars:install"),
     Feature("gathers on a flattened mesh", "core", "extras.flattened_gathers:install"),
     Feature("scans", "core", "extras.scans:install"),
     Feature("registered subclasses", "core", "extras.subclasses:install"),
