@@ -23,6 +23,10 @@ COMPILE_SUBGRAPH = Hook(f"{_GRAPH}.compile_subgraph", "self, ...")
 CALL_TENSOR_METHOD = Hook(
     "torch._dynamo.variables.tensor:TensorVariable.call_method", "self, tx, name, ..."
 )
+CALL_TORCH_FUNCTION = Hook(
+    "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function",
+    "self, tx, args, kwargs",
+)
 EXTRACT_SPEC = Hook("torch._dynamo.guards:extract_dtensor_spec")
 CHECK_SPEC = Hook("torch._dynamo.guards:check_dtensor_spec", "value, metadata")
 SPECS_EQUAL = Hook(

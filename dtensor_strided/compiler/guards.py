@@ -31,7 +31,8 @@ _NAMES_ADDRESSES = ("as_strided", "storage_offset")
 
 def install(patches: Patches) -> None:
     patches.wrap(hooks.COMPILE_SUBGRAPH, _guard_geometry)
-    patches.wrap(hooks.CALL_TENSOR_METHOD, _fold_offset)
+    patches.wrap(hooks.CALL_TENSOR_METHOD, _call_method)
+    patches.wrap(hooks.CALL_TORCH_FUNCTION, _call_function)
     # A graph compiled without the package has its faults built in, and must not be reused.
     patches.wrap(hooks.EXTRACT_SPEC, _stamped)
     patches.set(*hooks.CHECK_SPEC.owner(), _matches_if_stamped)
@@ -70,14 +71,26 @@ def _matches_if_stamped(spec: Any, expected: Any) -> bool:
     return "_strided" in expected.__dict__ and spec._check_equals(expected, skip_shapes=True)
 
 
-def _fold_offset(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo refuses a `storage_offset()` that is a plain int, and an input's always is."""
-    if name == "storage_offset":
-        twin = variable.as_proxy().node.meta.get("example_value")
-        if isinstance(twin, DTensor) and type(offset := twin.storage_offset()) is int:
-            tx.output._strided_names_addresses = True
-            return ConstantVariable.create(offset)
+def _call_method(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    if name == "storage_offset" and (offset := _constant_offset(variable, tx)) is not None:
+        return offset
     return stock(variable, tx, name, *args, **kwargs)
+
+
+def _call_function(stock: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    is_offset = function.value is torch.Tensor.storage_offset and len(args) == 1
+    if is_offset and (offset := _constant_offset(args[0], tx)) is not None:
+        return offset
+    return stock(function, tx, args, kwargs)
+
+
+def _constant_offset(variable: Any, tx: Any) -> Any:
+    """Dynamo refuses a `storage_offset()` that is a plain int, and an input's always is."""
+    twin = variable.as_proxy().node.meta.get("example_value")
+    if not (isinstance(twin, DTensor) and type(offset := twin.storage_offset()) is int):
+        return None
+    tx.output._strided_names_addresses = True
+    return ConstantVariable.create(offset)
 
 
 def _guard_geometry(stock: Any, output_graph: OutputGraph, *args: Any, **kwargs: Any) -> Any:
