@@ -45,5 +45,6 @@ def test_samples(world, family):
             mesh, label = rng.choice(world.meshes()), f"{info.full_name} of {sample.summary()}"
             placed = list(tensors.values())[: rng.choice([1, 3])]
             placements = [draw_placements(rng, mesh, t.ndim) for t in placed]
-            with ds.enable(domain_parallel=rng.random() < 0.8):
+            level = ds.enable(domain_parallel=rng.random() < 0.8)
+            with level, torch.set_grad_enabled(info.supports_autograd):
                 compare(world, function, tensors.values(), placements, mesh, label)
