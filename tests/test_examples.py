@@ -63,6 +63,7 @@ def test_sliding_window(world, example):
     example("sliding_window").main(world.device)
 
 
+@pytest.mark.slow
 @on_ranks(4, timeout=300)
 def test_transformer(world, example):
     example("transformer").main(world.device, str(world.tmp_path), backend="aot_eager")

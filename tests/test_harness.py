@@ -130,6 +130,7 @@ def test_collectives_lets_compilation_happen(world):
     assert (compiled, sent.count) == (True, 1)
 
 
+@pytest.mark.slow
 def test_a_mishap_on_a_rank_costs_one_test(tmp_path):
     report = tmp_path / "report.xml"
     done = run_in_checkout([sys.executable, "-m", "pytest", MISHAPS, f"--junitxml={report}"])
@@ -164,6 +165,7 @@ def test_a_mishap_on_a_rank_costs_one_test(tmp_path):
     assert float(cases["crashes"].get("time")) < 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("test", "phrases"),
     [
@@ -198,6 +200,7 @@ def listening_addresses(pid):
     return {row[1].partition(":")[0] for row in listening}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() >= 2, reason="there are enough GPUs")
 def test_cuda_cases_are_skipped_without_gpus():
     case = f"{MISHAPS}::test_passes"

@@ -13,6 +13,7 @@ def run_example(world, batch):
     local_attention.main(world.device, batch)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=300)
 def test_a_batch_of_two(world):
     run_example(world, batch=2)

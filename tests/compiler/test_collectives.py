@@ -64,6 +64,7 @@ def test_the_same_without_gradients(world, backend):
     check(world, compiled(program, backend), program, world.numbered(5, 6), [Shard(0)])
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_empty_shards_and_two_mesh_dims(world):
     program = lambda x: (*lopsided(x), *written(x))

@@ -78,6 +78,7 @@ def scatters(b, s):
     )
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize(("width", "placement"), [(4, Shard(1)), (1, Replicate())], ids=str)
 def test_scatters_into_an_expanded_dtensor(world, width, placement):

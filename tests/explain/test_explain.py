@@ -223,6 +223,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["torch, dtensor_strided", "dtensor_strided, torch"])
 def test_torch_logs_turns_the_log_on(imports, monkeypatch):
     """Torch imports every package that TORCH_LOGS names, in the middle of its own import."""

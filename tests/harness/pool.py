@@ -16,6 +16,8 @@ _GRACE_SECONDS = 1.5
 
 # Inductor's own pool of workers would outlive a killed rank, and crowd a small machine.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Probing for vector instructions, and compiling their headers, is much of inductor's time.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 # Forking from a server that has imported torch makes a new pool cost a second, not ten.
 CONTEXT = multiprocessing.get_context("forkserver")

@@ -5,6 +5,7 @@ assertion rewriting work as they do under torchrun.
 """
 
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import os
@@ -49,6 +50,7 @@ def main(pipe, rank, size, device, folder, pytest_args):
     os.environ.update(LOOPBACK_ENV)
     os.environ.pop("PYTEST_ADDOPTS", None)
     importlib.import_module("tests.harness.warm")  # in case the fork server could not
+    gc.freeze()  # or the collector walks all of torch again and again
     store = dist.FileStore(str(folder / "store"), size)
     group.join(device, rank, store=store, rank=rank, world_size=size)
     pytest.main(pytest_args, plugins=[PoolRank(pipe)])

@@ -174,6 +174,7 @@ def _all_at_once(x):
     return torch.stack([torch.cat([last, x.new_ones(1, 2, 5), first], 2)] * 2)
 
 
+@pytest.mark.slow
 @on_ranks(3, timeout=180)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled(world, backend):

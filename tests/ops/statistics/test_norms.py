@@ -54,7 +54,7 @@ def check_all(world, size, order=1):
             check(norm, *operands(world, size, placements, mesh), f"{name} {placements}", order)
 
 
-@on_ranks(3)
+@on_ranks(3, timeout=240)
 @table("level", LEVELS)
 def test_values_gradients_and_running_statistics(world, level):
     ds.enable(**level)

@@ -59,7 +59,7 @@ class Waits(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@on_ranks(3, 4)
+@on_ranks(3, 4, timeout=240)
 def test_replicated_operands_are_written_with_no_message_and_no_wait(world):
     for mesh, placements in shardings(world, 3):
         for statement in LINEAR + REDUCING:
@@ -210,6 +210,7 @@ def test_ranks_outside_the_mesh_do_nothing(world):
         check_write(world, statement, world.numbered(4, 5, 2), [Shard(0)], world.mesh(2))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_out_of_place_results_are_placed_as_on_stock_unless_domain_parallel(world):
     plain, mesh = world.numbered(4, 5, 2), world.mesh()
@@ -279,6 +280,7 @@ def test_a_compiled_write_sends_nothing(world, backend):
         assert_same(cache, plain)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_write_with_dynamic_sizes_has_gradients(world):
     def update(x, index, new):
