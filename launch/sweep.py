@@ -25,6 +25,8 @@ from sweeping.trial import LEVELS, Case, Verdict
 
 # An op "has no rule" if it raises on every rank, and stock torch does not get it right either.
 _PASSING = ("right", "has no rule", "skipped")
+# Reported, but no failure: a slice of one element stays on one rank, and `item()` never sends.
+_REFUSED_BY_DESIGN = {("item", "call", "keep_sharded")}
 
 
 def cases(options: argparse.Namespace) -> Iterator[Case]:
@@ -77,16 +79,18 @@ def main() -> int:
     options = parser.parse_args()
     os.environ.update(LOOPBACK_ENV)
     counts: collections.Counter[str] = collections.Counter()
-    ops = set()
+    ops, failed = set(), False
     for ranks in options.ranks:
         for case, (outcome, detail) in sweep(ranks, options):
             counts[outcome] += 1
+            is_by_design = (case.op, case.variant, case.level) in _REFUSED_BY_DESIGN
+            failed |= outcome not in _PASSING and not (is_by_design and outcome == "splits")
             if outcome != "skipped":
                 ops.add(case.op)
             if outcome not in _PASSING:
                 print(f"{outcome}: {' '.join(map(str, case))}, {ranks} ranks: {detail}", flush=True)
     print(f"{len(ops)} ops: " + ", ".join(f"{n} {outcome}" for outcome, n in counts.most_common()))
-    return int(any(outcome not in _PASSING for outcome in counts))
+    return int(failed)
 
 
 if __name__ == "__main__":

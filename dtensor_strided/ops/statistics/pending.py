@@ -21,6 +21,7 @@ from ..._torch.core import (
     _pytree,
 )
 from ..._torch.patches import Handler, Op, Patches, untraced
+from ...errors import StridedError
 from ...runtime import specs
 from ...runtime.call_site import is_called_from
 from ...runtime.fallbacks import decompose, run_stock
@@ -30,6 +31,10 @@ from .calls import placed
 
 aten = torch.ops.aten
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+_HELD_ELSEWHERE = (
+    "item() never communicates, and another rank holds the one element of this DTensor, which is "
+    "{}. Call full_tensor() first, on every rank, or select the element with an integer index."
+)
 _WARNING = (
     "This DTensor is {}, so item() gives this rank's share and not the total. Call "
     "full_tensor() first, on every rank. With enable(domain_parallel=True), a reduction to one "
@@ -131,6 +136,8 @@ def _item(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(number._local_tensor)
     if is_called_from(_OPTIMIZERS):  # which every rank runs
         number = _finished(number)
+    if number.numel() == 1 and number._spec.is_sharded() and not number._local_tensor.numel():
+        raise StridedError(_HELD_ELSEWHERE.format(number.placements))
     if now.keep_sharded or now.domain_parallel:
         pairs = zip(number.placements, number.device_mesh.shape, strict=True)
         if pending := [placement for placement, n in pairs if placement.is_partial() and n > 1]:

@@ -172,3 +172,16 @@ def test_an_optimizer_reads_totals(world, level):
         warnings.filterwarnings("error", "This DTensor is")
         torch.optim.Adafactor([x], lr=0.1).step(closure)
     torch.testing.assert_close(x.full_tensor(), plain)
+
+
+@on_ranks(2)
+def test_item_of_an_element_on_another_rank_names_a_remedy(world):
+    ds.enable(keep_sharded=True)
+    x = world.place(world.numbered(4), [Shard(0)])
+    one = x[1:2]
+    if world.rank == 0:
+        assert one.item() == 1
+    else:
+        with pytest.raises(ds.StridedError, match="integer index"):
+            one.item()
+    assert x[1].item() == one.full_tensor().item() == 1
