@@ -6,6 +6,7 @@ caches the plan that comes out of here, so each kind of call is rehearsed once.
 """
 
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from .._torch.core import (
     PROPAGATE_ON_MISS,
+    FakeTensor,
     OpInfo,
     OpSchema,
     OutputSharding,
@@ -36,6 +38,7 @@ _UNSORTED = (
     "{} redistributes on a mesh whose ranks are not in ascending order. Torch cuts and gathers "
     "shards in different orders there, so the result may be wrong. Sort the mesh's ranks."
 )
+_FAKE_LOG = logging.getLogger(FakeTensor.__module__)  # It prints each refusal as an error.
 _KNOWN = (Replicate, Shard, _StridedShard)
 
 
@@ -132,12 +135,15 @@ def _fits(planned: OpSchema, results: list[Spec], rank: Coordinate) -> bool:
     def shard_of(spec: Spec) -> Spec:
         return specs.with_layout(spec, Layout.contiguous(_local_size(spec, rank)))
 
+    was_disabled, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True
     try:
         found = sharding_propagator._propagate_tensor_meta_non_cached(
             _map_operands(shard_of, planned)
         )
     except Exception:
         return False
+    finally:
+        _FAKE_LOG.disabled = was_disabled
     metas = [found] if isinstance(found, TensorMeta) else [m for m in found or () if m is not None]
     sizes = [tuple(meta.shape) for meta in metas]
     return len(sizes) != len(results) or sizes == [_local_size(spec, rank) for spec in results]
