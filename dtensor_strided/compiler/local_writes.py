@@ -6,6 +6,7 @@ from torch.fx import GraphModule, Node
 
 from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of
 from ..tensor.ledger import ledger_of
+from ..tensor.roots import stored_local
 from ..tensor.tied_ops import tie_of
 from ..tensor.write_through import pass_on
 from .hoisting import value_of
@@ -19,11 +20,10 @@ def pass_on_local_writes(module: GraphModule) -> None:
             continue
         ledger_of(value_of(view)).record(None)  # so that an input counts as written
         for later in nodes[at + 1 :]:
-            for operand in later.all_input_nodes if later.op != "output" else ():
-                value = value_of(operand)
-                if isinstance(value, torch.Tensor) and _is_alias_of(value, value_of(node)):
-                    _watch(later, operand, view)
-                    edited = True
+            operands = later.all_input_nodes if later.op != "output" else ()
+            if any(_shares_memory(value_of(operand), value_of(node)) for operand in operands):
+                _watch(later, node, view)
+                edited = True
     if edited:
         module.recompile()
 
@@ -35,6 +35,11 @@ def _written_view(node: Node) -> Node | None:
     source = node.all_input_nodes[0]
     is_tied = isinstance(value_of(source), DTensor) and tie_of(value_of(source))
     return source if is_tied and value_of(node)._version else None
+
+
+def _shares_memory(value: object, piece: torch.Tensor) -> bool:
+    value = stored_local(value) if isinstance(value, DTensor) else value
+    return isinstance(value, torch.Tensor) and _is_alias_of(value, piece)
 
 
 def _watch(node: Node, piece: Node, view: Node) -> None:

@@ -9,7 +9,7 @@ from .._torch import core
 from .._torch.core import _are_we_tracing, _foreach_supported_types, _functionalize_unsafe_set
 from .._torch.patches import Patches, untraced
 from ..runtime.tracing import is_traced
-from .ledger import existing_ledger, ledger_of
+from .ledger import existing_ledger, ledger_of, note_lent
 from .roots import global_layout, is_view, stored_local
 from .tied import TiedDTensor, alias_of, settle_autograd
 from .tied_ops import tie_of
@@ -43,7 +43,9 @@ def _to_local(stock: Any, tensor: DTensor, **options: Any) -> torch.Tensor:
     """Local views have version counters of their own, where the ledger would not see a write."""
     local = stored_local(tensor)
     is_plain = type(local) is torch.Tensor
-    if tie_of(tensor) is None and (is_plain or is_traced(local)):
+    if traced := not is_plain and is_traced(local):
+        note_lent(tensor)
+    if tie_of(tensor) is None and (is_plain or traced):
         needs_one = is_view(tensor) or local.is_inference() or not is_plain
         if ledger := ledger_of(tensor) if needs_one else existing_ledger(tensor):
             tensor._local_tensor = ledger.watched(local)

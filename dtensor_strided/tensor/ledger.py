@@ -109,6 +109,20 @@ def record_writes(tensors: Iterable[DTensor]) -> None:
             ledger.record(region_of(tensor) if ledger.ties and is_view(tensor) else None)
         if type(local) is torch.Tensor and local.layout is torch.strided:
             _record_in_other_roots(tensor, local, ledger)
+        elif is_traced(local) and _is_borrowed(tensor, local, ledger):
+            torch.autograd.graph.increment_version(root_of(tensor).local)
+
+
+def note_lent(tensor: DTensor) -> None:
+    """For a traced tensor whose `to_local()` is taken, which `from_local` may then wrap."""
+    storage = stored_local(tensor).untyped_storage()
+    vars(storage).setdefault("_strided_lender", weakref.ref(ledger_of(tensor)))
+
+
+def _is_borrowed(tensor: DTensor, local: torch.Tensor, ledger: Ledger | None) -> bool:
+    """Its writes must then show in the version that it shares with the lender's `to_local()`."""
+    lender = getattr(local.untyped_storage(), "_strided_lender", None)
+    return lender is not None and lender() is not ledger and "_is_twin" not in vars(tensor)
 
 
 def _record_in_other_roots(tensor: DTensor, local: torch.Tensor, ledger: Ledger | None) -> None:

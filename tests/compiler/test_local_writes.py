@@ -4,7 +4,7 @@ import pytest
 from torch.distributed.tensor import DTensor, Shard
 
 import dtensor_strided as ds
-from tests.cases import table
+from launch.fuzzing.names import rewrapped
 from tests.harness import assert_same, on_ranks
 
 from .common import compiled
@@ -25,9 +25,29 @@ def behind_an_exchanged_view(x):
     return view.clamp_(min=-1) * 1
 
 
+def through_another_root(x):
+    view = x[1:5]
+    rewrapped(x).t().mul_(2)
+    return view * 1
+
+
+def through_a_root_over_a_view(x):
+    sibling = x[1:5]
+    rewrapped(x[2:]).mul_(-3)
+    return sibling * 1
+
+
+PROGRAMS = [
+    into_an_exchanged_view,
+    behind_an_exchanged_view,
+    through_another_root,
+    through_a_root_over_a_view,
+]
+
+
 @on_ranks(2)
 @pytest.mark.parametrize("keep_sharded", [False, True])
-@table("program", {"into": into_an_exchanged_view, "behind": behind_an_exchanged_view})
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_they_reach_the_base_and_its_views(world, program, keep_sharded):
     plain = world.numbered(6, 4)
     x = world.place(plain, [Shard(0)])
