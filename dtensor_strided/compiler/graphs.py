@@ -23,7 +23,7 @@ from ..errors import StridedError
 from ..runtime import specs
 from ..settings import settings
 from ..tensor.ledger import existing_ledger
-from ..tensor.local_piece import LocalPiece, on_plain_tensors
+from ..tensor.local_piece import LocalPiece, on_plain_locals, on_plain_tensors, wraps_piece
 from ..tensor.roots import root_of
 from ..tensor.tied import TiedDTensor
 from ..tensor.tied_ops import tie_of
@@ -75,6 +75,7 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
     epilogue = None if runs_alone else hoist_views(module)
     _check_remaining_aliases(module, [twins[at].untyped_storage()._cdata for at in tied])
     tag = guards.cache_tag(output_graph, has_dtensors)
+    wraps_pieces = any(map(wraps_piece, inputs))
     tracks_write = any(inputs[at].requires_grad for at in written)
 
     def compiler(compile_graph: Callable[[], Compiled]) -> Compiled:
@@ -88,6 +89,8 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
             if plain_tensors:
                 faults.mend_plain_as_strided(patches)
             compiled = compile_graph()
+        if wraps_pieces:
+            compiled = on_plain_locals(compiled)
         if not (tied or written or epilogue):
             return compiled
         return _linked(compiled, dtensors, tied, written, epilogue)

@@ -10,8 +10,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..tensor.ledger import record_local_writes
+from ..tensor.local_piece import wraps_piece
 from ..tensor.roots import keep_offset, offset_of, stored_local
 from ..tensor.tied_ops import refresh_views, tie_of
+from ..tensor.watching import note_writes
 from ..tensor.wrapper import wrap
 from ..tensor.write_through import WriteThrough
 from .tangents import note_written
@@ -33,6 +35,7 @@ def run_with_ties(
         outputs = compiled(*inputs)
     finally:
         record_local_writes(args[at] for at in written if at not in histories)
+    note_writes([args[at] for at in written if wraps_piece(args[at])])
     note_written(inputs[at] for at in written)
     for at, history in histories.items():
         with torch.set_grad_enabled(inputs[at].grad_fn is not history):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of, _pytree
 from .._torch.patches import untraced
@@ -81,6 +82,28 @@ def on_plain_tensors(graph: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def wraps_piece(tensor: Any) -> bool:
+    """Whether this is a DTensor that `from_local` made of a piece, or a view of one."""
+    return isinstance(tensor, DTensor) and type(stored_local(tensor)) is LocalPiece
+
+
+def on_plain_locals(graph: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for pieces inside DTensors. Whoever knows that it writes them must pass that on."""
+
+    @untraced
+    def run(*args: Any) -> Any:
+        pieces = [(arg, stored_local(arg)) for arg in args if wraps_piece(arg)]
+        for tensor, piece in pieces:
+            tensor._local_tensor = _plain(piece)
+        try:
+            return graph(*args)
+        finally:
+            for tensor, piece in pieces:
+                tensor._local_tensor = piece
+
+    return run
+
+
 def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     targets = _pieces_in(kwargs.get("out"))
     if kwargs.get("inplace") or _writes_first_argument(func):
@@ -150,6 +173,6 @@ def _adopt(result: Any, pieces: list[LocalPiece]) -> None:
                 return
 
 
-def _plain(piece: LocalPiece) -> torch.Tensor:
+def _plain(piece: torch.Tensor) -> torch.Tensor:
     with DisableTorchFunctionSubclass():
         return piece.as_subclass(torch.Tensor)

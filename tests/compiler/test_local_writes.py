@@ -7,7 +7,7 @@ import dtensor_strided as ds
 from launch.fuzzing.names import rewrapped
 from tests.harness import assert_same, on_ranks
 
-from .common import compiled
+from .common import backends, compiled
 
 
 def local(t):
@@ -56,3 +56,16 @@ def test_they_reach_the_base_and_its_views(world, program, keep_sharded):
         assert_same(compiled(program)(x), program(plain))
         assert_same(x, plain)
         assert_same(held, plain[2:])
+
+
+@on_ranks(2)
+@backends
+def test_an_input_may_be_another_root_over_the_same_memory(world, backend):
+    for take in (lambda t: t, lambda t: t[2:]):
+        plain, double = world.numbered(6, 4), compiled(lambda t: t.mul_(2) + 1, backend)
+        x = world.place(plain, [Shard(0)])
+        with ds.enable(keep_sharded=True):
+            held = x[1:5]
+            assert_same(double(rewrapped(take(x))), take(plain).mul_(2) + 1)
+            assert_same(x, plain)
+            assert_same(held, plain[1:5])
