@@ -2,26 +2,27 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from .._torch.core import (
     DispatchKey,
+    OpInfo,
     OutputSharding,
+    _are_we_tracing,
     _dispatch_get_registrations_for_dispatch_key,
     _op_dispatcher,
     sharding_propagator,
 )
 from .._torch.patches import Op, untraced
+from .tracing import without_new_symbols
 
 
 def propagate(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OutputSharding:
     """What torch's own rule decides for a call, or its refusal. It sends and writes nothing."""
-    call = _op_dispatcher.unwrap_to_op_info(op, args, kwargs)
-    sharding_propagator.propagate(call)
-    assert call.output_sharding is not None
-    return call.output_sharding
+    return _decide(_op_dispatcher.unwrap_to_op_info(op, args, kwargs))
 
 
 def run_stock(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -30,10 +31,16 @@ def run_stock(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     Taking the handler out of the table meanwhile would let other threads slip past it.
     """
     call = _op_dispatcher.unwrap_to_op_info(op, args, kwargs)
-    sharding_propagator.propagate(call)
-    assert call.output_sharding is not None
+    sharding = _decide(call)
     results = _op_dispatcher._dispatch_get_local_results_slow_path(op, args, call)
-    return _op_dispatcher.wrap(results, call.output_sharding.output_spec)
+    return _op_dispatcher.wrap(results, sharding.output_spec)
+
+
+def _decide(call: OpInfo) -> OutputSharding:
+    with without_new_symbols() if _are_we_tracing() else nullcontext():
+        sharding_propagator.propagate(call)
+    assert call.output_sharding is not None
+    return call.output_sharding
 
 
 @untraced

@@ -7,13 +7,16 @@ from .._torch.core import redistribute_local_tensor
 from . import specs
 from .cache import recall, remember
 from .specs import Spec
-from .tracing import note_plan_by_rank, unobserved
+from .tracing import note_plan_by_rank, unobserved, without_new_symbols
 
 
 def redistributed(local: torch.Tensor, spec: Spec, wanted: Spec) -> torch.Tensor:
     if wanted.is_sharded() and not has_sorted_mesh(spec):
         return _gather_and_cut(local, spec, wanted)
-    return redistribute_local_tensor(local, spec, wanted)
+    if type(local) is torch.Tensor:
+        return redistribute_local_tensor(local, spec, wanted)
+    with without_new_symbols():  # Torch lists a strided shard's offsets, and uses none of them.
+        return redistribute_local_tensor(local, spec, wanted)
 
 
 def has_sorted_mesh(spec: Spec) -> bool:

@@ -265,3 +265,13 @@ def test_one_graph_serves_any_length(world):
         torch._dynamo.maybe_mark_dynamic(placed[0], 2)
         check(program, placed, plain, length, run=function)
     assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_dynamic_sizes_with_a_strided_shard(world):
+    """Instance norm folds the channels into the batch, which gives one."""
+    plain = world.numbered(8, 4, 3).sin()
+    x = world.place(plain, [Replicate(), Shard(1)], world.mesh(1, 2))
+    function, _ = counted(lambda t: F.instance_norm(t), dynamic=True)
+    torch.testing.assert_close(function(x).full_tensor(), F.instance_norm(plain))
