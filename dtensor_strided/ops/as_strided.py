@@ -23,6 +23,7 @@ from .view_plans import check_masks
 from .views import take_alias
 
 aten = torch.ops.aten
+_ALIAS = aten.alias.default
 
 
 class StridedPlan(NamedTuple):
@@ -43,9 +44,10 @@ def take_strided(
     source: DTensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> DTensor:
     own_offset, spec = offset_of(source), source._spec
-    target = Layout(tuple(size), tuple(stride), own_offset if offset is None else offset)
-    if target.size == spec.shape and target.stride == spec.stride and target.offset == own_offset:
-        return take_alias(source, aten.alias.default)
+    geometry = tuple(size), tuple(stride), own_offset if offset is None else offset
+    if geometry == (*spec.tensor_meta[:2], own_offset):  # type: ignore[index]
+        return take_alias(source, _ALIAS)
+    target = Layout(*geometry)
     base = root = root_of(source)
     key = target, root.offset
     is_plain = type(source) is DTensor and type(root.local) is torch.Tensor

@@ -44,6 +44,7 @@ Kernel = Callable[..., torch.Tensor]
 _eagerly = torch.compiler.disable  # compiled autograd cannot trace a plan
 
 
+_AUTOGRAD = DispatchKey.AutogradFunctionality
 _AUTOGRAD_KEYS = [f"Autograd{backend}" for backend in ("CPU", "CUDA", "XPU", "Meta", "PrivateUse1")]
 
 
@@ -147,14 +148,14 @@ class _AsStrided(torch.autograd.Function):
 
 @untraced
 def _as_strided(stock: Kernel, keyset: Any, source: torch.Tensor, *args: Any) -> torch.Tensor:
-    if not (isinstance(source, DTensor) and keyset.has(DispatchKey.AutogradFunctionality)):
+    if not (isinstance(source, DTensor) and keyset.has(_AUTOGRAD)):
         return stock(keyset, source, *args)
     offset_of(source)  # mends it, before autograd reads it
     if type(stored_local(source)) is not torch.Tensor:
         if chain := local_chain(source, *args):
             return run_chain(chain, source)
         note_plan_by_rank()
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or (source._base is None and not source.requires_grad):
         return stock(keyset, source, *args)
     if not source.requires_grad:
         return stock(keyset, *replayable(source, *args))

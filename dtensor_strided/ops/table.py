@@ -18,7 +18,7 @@ from . import (
     windows,
 )
 from .statistics import batch_norm
-from .writes import indexed_ops, out_forms, plain_operands, routing
+from .writes import assignment, indexed_ops, out_forms, plain_operands, routing
 
 # These are given tied views as they are, since a view needs no values.
 _VIEW_FAMILIES = (derived, views, as_strided, reinterpret)
@@ -46,11 +46,10 @@ def handlers() -> dict[Op, Handler]:
 
 
 def install(patches: Patches) -> None:
-    for part in (transport, roots, aliases, watching, as_strided_autograd, fills, windows):
+    for part in (transport, roots, aliases, watching, as_strided_autograd, windows):
         part.install(patches)
-    routing.install(patches)
-    plain_operands.install(patches)
-    out_forms.install(patches)
+    for part in (routing, assignment, plain_operands, out_forms):
+        part.install(patches)
     patches.handle(handlers())
     statistics.install(patches)
     patches.callback(policy.forget_warnings)

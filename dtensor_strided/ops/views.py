@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -46,11 +47,17 @@ _SINGLE = (
 _DETACH = aten.detach.default
 # Their gradient ops are told the source's size, but not its placements.
 _NOTED = (aten.diagonal.default, aten.select.int, aten.slice.Tensor, aten.unfold.default, *SPLITS)
-# A method is quicker to call than its op.
-_METHODS = {
-    getattr(aten, name).default: getattr(torch.Tensor, name)
-    for name in ("diagonal", "expand", "permute", "t", "unfold", "unsqueeze", "view")
-} | {aten.select.int: torch.Tensor.select, aten.transpose.int: torch.Tensor.transpose}
+_METHODS = (
+    "diagonal",
+    "expand",
+    "permute",
+    "select",
+    "t",
+    "transpose",
+    "unfold",
+    "unsqueeze",
+    "view",
+)
 
 
 def handlers() -> dict[Op, Handler]:
@@ -78,7 +85,10 @@ def take_views(op: Op, source: DTensor, args: Sequence[Any], plan: ViewPlan) -> 
 
 def take_alias(source: Any, op: Op) -> DTensor:
     local = stored_local(source)
-    local = local.detach() if op is _DETACH else op._op(local)
+    if op is _DETACH:
+        local = local.detach()
+    else:
+        local = local[...] if type(local) is torch.Tensor else op(local)  # the same op, but quicker
     spec, offset = source._spec, offset_of(source)
     if root := getattr(source, "_strided_root", None):
         if tie_of(source) and _becomes_grad():
@@ -132,7 +142,7 @@ def _view_handler(op: Op) -> Handler:
             plan, quick = _warm_up(op, spec, args[1:], key)
         if quick is not None:  # the commonest case, written out because every call shows
             try:
-                piece = quick(local, *plan.local_call[1])  # type: ignore[index]
+                piece = quick(local)
             except RuntimeError:
                 pass  # the general way tells whether local strides were the cause
             else:
@@ -153,9 +163,18 @@ def _warm_up(
         return plan, None
     quick = None
     if plan.local_call and op not in SPLITS and plan.reduced is None and specs.in_mesh(spec):
-        quick = _METHODS.get(plan.local_call[0], plan.local_call[0]._op)
+        quick = _quickest_form(*plan.local_call, spec.ndim)
     remember(spec, key, (plan, quick))
     return plan, quick
+
+
+def _quickest_form(op: Op, args: tuple[Any, ...], ndim: int) -> Callable[..., torch.Tensor]:
+    """Indexing and methods are quicker to call than their ops."""
+    if op is aten.slice.Tensor and len(args) > 2:
+        return itemgetter((*[slice(None)] * (args[0] % ndim), slice(*args[1:])))
+    if (name := op.overloadpacket.__name__) in _METHODS:
+        return methodcaller(name, *args)
+    return lambda local: op._op(local, *args)
 
 
 @untraced

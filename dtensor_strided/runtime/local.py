@@ -65,7 +65,7 @@ class LocalArray:
         return view
 
     def write(self, layout: Layout, values: torch.Tensor, add: bool = False) -> None:
-        if (view := self.view(layout)) is None:
+        if (view := self.view(layout) if self.start is None else self.read(layout)) is None:
             self.put(positions(layout, values.device), values.expand(layout.size).reshape(-1), add)
         elif add:
             view.add_(values)

@@ -54,7 +54,9 @@ def value_of(spec: Spec) -> tuple[Any, ...]:
 
 
 def layout_in(spec: Spec, offset: int = 0) -> Layout:
-    return Layout(tuple(spec.shape), tuple(spec.stride), offset)
+    assert spec.tensor_meta is not None
+    size, stride, _ = spec.tensor_meta
+    return Layout(tuple(size), tuple(stride), offset)
 
 
 def sharded(spec: Spec, offset: int = 0) -> Sharded:

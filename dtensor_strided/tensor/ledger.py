@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from .tie import Tie
 
 
+live_ties: set[weakref.ref["Tie"]] = set()  # of all ledgers. Many programs never have one.
+
+
 class Region(NamedTuple):
     """Elements of a root's storage. Where a region is asked for, None is all of them."""
 
@@ -41,6 +44,10 @@ class Ledger:
         self.writes = 0
         self._counter: torch.Tensor | None = None  # shares its version with other local tensors
         self._watch(own)
+
+    def add(self, tie: "Tie") -> None:
+        self.ties.add(weakref.ref(tie, self.ties.discard))
+        live_ties.add(weakref.ref(tie, live_ties.discard))
 
     def record(self, region: Region | None, spared: Collection["Tie"] = (), count: int = 1) -> None:
         self.writes += count

@@ -64,7 +64,7 @@ class Tie(ABC):
         self._writes = 0  # into its extent, since it was filled
         stream = cuda.current_stream(base.local)
         self._streams = None if stream is None else cuda.StreamOrder(stream)
-        ledger.ties.add(weakref.ref(self, ledger.ties.discard))
+        ledger.add(self)
 
     @classmethod
     @abstractmethod

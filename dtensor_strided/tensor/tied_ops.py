@@ -33,7 +33,7 @@ def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if not kwargs and (call := local_call(op, args, lambda: _untied(args, {}))):
         if not op._schema.is_mutable:
             refresh_views(args)
-            return wrap(op(*call[0]), call[1])
+            return wrap(op._op(*call[0]), call[1])
         if tie_of(args[0]) and rules.stands_alone(args):
             return _write_pointwise(op, args, call[0])
     twins: Twins = {}
@@ -55,7 +55,9 @@ def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 def _write_pointwise(op: Op, args: tuple[Any, ...], local_args: list[Any]) -> Any:
     write = WriteThrough(args[0])
-    _carry([write], _needs_of(args[1:]) + write.needs, lambda: op(*local_args))
+    may_fail_midway = not local_args[0].is_floating_point()  # as on a division by zero
+    needs = _needs_of(args[1:]) + write.needs
+    _carry([write], needs, lambda: op._op(*local_args), may_fail_midway)
     refresh_views(args[:1])
     return args[0]
 
@@ -87,11 +89,16 @@ def _write(op: Op, call: rules.Call, plain_call: rules.Call, twins: Twins) -> An
     return result
 
 
-def _carry(writes: list[WriteThrough], needs: list[Need], run: Callable[[], Any]) -> Any:
+def _carry(
+    writes: list[WriteThrough],
+    needs: list[Need],
+    run: Callable[[], Any],
+    may_fail_midway: bool = True,
+) -> Any:
     """Runs an op that writes into buffers, and passes that on, or else leaves all as it was."""
     refreshed = refresh(needs) if needs else ()
     for write in writes:
-        write.begin(refreshed)
+        write.begin(refreshed, may_fail_midway)
     try:
         result = run()
     except BaseException:

@@ -15,12 +15,13 @@ from .._torch.core import (
     DTensorSpec,
     OutputSharding,
     _jit_get_all_schemas,
+    _len_torch_dispatch_stack,
     _op_dispatcher,
     sharding_propagator,
 )
 from .._torch.patches import Handler, Op, Patches, handler_tables, untraced
 from ..runtime.fallbacks import op_named
-from .ledger import record_writes
+from .ledger import live_ties, record_writes
 from .local_piece import LocalPiece
 from .roots import is_view, root_of
 from .tied_ops import tie_of
@@ -78,7 +79,11 @@ def _watch_dispatch_tail(patches: Patches) -> None:
     stock = FunctionType(tail.__code__, tail.__globals__, tail.__name__, tail.__defaults__)
 
     def noting_tail(dispatcher: Any, op: Op, args: Any, kwargs: Any, *rest: Any) -> Any:
-        written, sharding = written_tensors(op, args, kwargs), rest[1]
+        sharding = rest[1]
+        # A trace, which runs under a mode, needs to know of writes even if no tie does.
+        if not (live_ties or sharding.needs_redistribute or _len_torch_dispatch_stack()):
+            return stock(dispatcher, op, args, kwargs, *rest)
+        written = written_tensors(op, args, kwargs)
         # For a few ops torch redistributes the target itself, and so writes to a copy of it.
         if sharding.needs_redistribute and len(written) == 1 and is_view(written[0]):  # noqa: SIM102
             if isinstance(sharding.output_spec, DTensorSpec):

@@ -31,9 +31,9 @@ def wrap(
     if type(local) is torch.Tensor and type(offset) is int and offset == local.storage_offset():
         tensor = _dtensor__new__(cls, local, spec, False)  # quicker, but takes the local offset
     else:
-        shape, stride, dtype = spec.shape, spec.stride, local.dtype
+        shape, stride, _ = spec.tensor_meta  # type: ignore[misc]
         tensor = _make_wrapper_subclass(
-            cls, shape, stride, offset, None, dtype, device=local.device
+            cls, shape, stride, offset, None, local.dtype, torch.strided, local.device
         )
         if local.is_conj():
             _set_conj(tensor, True)

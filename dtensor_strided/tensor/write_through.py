@@ -27,6 +27,7 @@ class WriteThrough:
         self._stores: list[Store] = []  # from the view's own tie up to the root
         self._reading: list[Store] = []  # those that need old values, in the order to read them
         self._backup: torch.Tensor | None = None
+        self._has_old_values = False
         self.needs: list[Need] = []
         self.sends = False
         for link in self._tie.lineage():
@@ -45,14 +46,15 @@ class WriteThrough:
             if store.sends:
                 store.confirm()
 
-    def begin(self, refreshed: Collection[Tie] = ()) -> None:
+    def begin(self, refreshed: Collection[Tie] = (), may_fail_midway: bool = True) -> None:
         self.confirm()
         is_real = has_values(self.write.local)  # a trace sees every write
         with upkeep():
             for store in self._reading:
                 if not store.tie.crosses_ranks or (is_real and store.tie not in refreshed):
                     store.reload()
-            if is_real and not self.write.overwrites:  # a kernel may fail half way
+            self._has_old_values = is_real and not self.write.overwrites
+            if self._has_old_values and may_fail_midway:
                 self._backup = each_once(self.write.local).clone()
 
     def abandon(self) -> None:
@@ -60,8 +62,9 @@ class WriteThrough:
         if self._backup is not None:
             with upkeep():
                 each_once(self.write.local).copy_(self._backup)
-            if self.sends:  # it may have failed here alone, and the other ranks wait for this one
-                self.commit()
+        # It may have failed here alone, and the other ranks then wait for this one.
+        if self._has_old_values and self.sends:
+            self.commit()
 
     def commit(self, everywhere: bool = False) -> None:
         ledger, region = self._tie.ledger, None if everywhere else self.write.region

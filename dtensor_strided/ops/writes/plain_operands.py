@@ -21,7 +21,6 @@ def install(patches: Patches) -> None:
     for name in _METHODS.split():
         patches.wrap((DTensor, name), _call_with_replicas)
         patches.wrap((DTensor, f"{name}_"), _call_with_replicas)
-    patches.wrap((DTensor, "__setitem__"), _set_item)
 
 
 def _call_with_replicas(
@@ -31,14 +30,15 @@ def _call_with_replicas(
     return method(target, *[_replicated(value, target) for value in args], **named)
 
 
-def _set_item(stock: Callable[..., None], target: DTensor, index: Any, value: Any) -> None:
+def with_replicas(target: DTensor, index: Any, value: Any) -> tuple[Any, Any]:
+    """The index and the value of an item assignment."""
     parts = index if isinstance(index, tuple) or _stands_for_tuple(index) else (index,)
     if any(map(_is_pending_number, parts)):
         index = parts = tuple(p.full_tensor() if _is_pending_number(p) else p for p in parts)
     if any(map(_is_array, parts)):
         index = tuple(_replicated(_as_tensor(p), target) if _is_array(p) else p for p in parts)
         value = _replicated(value, target)
-    stock(target, index, value)
+    return index, value
 
 
 def _replicated(value: Any, target: DTensor) -> Any:
