@@ -159,6 +159,8 @@ def _pieces_and_ties(
     source: DTensor, base: Root, located: Located, base_is_root: bool
 ) -> list[tuple[torch.Tensor, Tie | None]]:
     found: list[Any] = [(_true_view(base, plan), base.tie) for plan in located.plans]
+    if len(found) == 1 and found[0][0] is not None:
+        return found
     # Only some ranks may need the copies that send nothing, so those are made apart.
     for crosses in (True, False):
         wanted = enumerate(located.plans)

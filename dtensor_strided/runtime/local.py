@@ -65,7 +65,12 @@ class LocalArray:
         return view
 
     def write(self, layout: Layout, values: torch.Tensor, add: bool = False) -> None:
-        if (view := self.view(layout) if self.start is None else self.read(layout)) is None:
+        view: torch.Tensor | None
+        if self.start is None:
+            view = self.view(layout)
+        else:
+            view = self._working.as_strided(layout.size, layout.stride, self.start + layout.offset)
+        if view is None:
             self.put(positions(layout, values.device), values.expand(layout.size).reshape(-1), add)
         elif add:
             view.add_(values)

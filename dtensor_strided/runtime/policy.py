@@ -18,7 +18,7 @@ _warned: set[str] = set()
 
 def permit(plans: Sequence[Plan], mesh_dims: MeshDims, spec: Spec) -> None:
     """Call before moving elements over `mesh_dims`. `spec` is that of the first source."""
-    explicit = getattr(ExplicitRedistributionContext._local, "_active", None)
+    explicit = ExplicitRedistributionContext._local.__dict__.get("_active")
     if not mesh_dims or (settings().communication == "allow" and not explicit):
         return
 

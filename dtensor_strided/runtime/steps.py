@@ -42,7 +42,12 @@ def run(
         for step in program.steps:
             kind = type(step)
             if kind is Move:
-                _move(arrays, *step)
+                (slot, place), (source, position), add, flipped, summed = step
+                if (array := arrays[slot]) is not None:
+                    values = arrays[source].read(position)
+                    if summed:
+                        values = values.sum(summed, keepdim=True, dtype=values.dtype)
+                    array.write(place, _flip(values, flipped) if flipped else values, add)
             elif kind is Swap:
                 delivery = transport.swap(route, step, arrays, like, tag)
             elif kind is Wait:
@@ -57,16 +62,6 @@ def run(
         if delivery is not None:  # a local step failed, and the other ranks still count on this one
             delivery()
     return arrays
-
-
-def _move(
-    arrays: list[Any], to: Any, source: Any, add: bool, flipped: tuple[int, ...], summed: Any
-) -> None:
-    if (array := arrays[to[0]]) is not None:
-        values = arrays[source[0]].read(source[1])
-        if summed:
-            values = values.sum(summed, keepdim=True, dtype=values.dtype)
-        array.write(to[1], _flip(values, flipped) if flipped else values, add)
 
 
 def _flip(values: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:

@@ -44,14 +44,14 @@ def swap(
     messages: Messages = []
     staged = []  # the receives that cannot land where they belong
     for peer, (slot, layout) in step.receives:
-        if arrays[slot].start is None:
-            staged.append((len(messages), arrays[slot], layout))
+        if (array := arrays[slot]).start is None:
+            staged.append((len(messages), array, layout))
             messages.append((False, peer, like.new_empty(layout.size)))
         else:
-            messages.append((False, peer, arrays[slot].read(layout)))
+            messages.append((False, peer, array.read(layout)))
     for peer, (slot, layout) in step.sends:
-        data = arrays[slot].read(layout)
-        messages.append((True, peer, data.contiguous() if arrays[slot].start is None else data))
+        data = (array := arrays[slot]).read(layout)
+        messages.append((True, peer, data.contiguous() if array.start is None else data))
     if not messages:
         if not route.batches:
             return _nothing
@@ -61,14 +61,16 @@ def swap(
         messages = [(is_sent, peer, _as_bytes(data)) for is_sent, peer, data in messages]
     if type(like) is torch.Tensor and not (_len_torch_dispatch_stack() or like.is_meta):
         works = _start(group, messages, tag, like.device if route.batches else None)
-        wait = lambda: _wait_for_works(works, messages, route, step.hop)  # noqa: E731
+        # Gloo's sends and receives would otherwise go by the timeout that the group was made with.
+        limit = (route.gloo[step.hop].options._timeout,) if route.gloo else ()
     else:
-        wait = _start_as_one_op(group, messages, tag)
+        works, limit = [_OneOp(group, messages, tag)], ()
 
     def finish() -> None:
-        arrived = wait()
+        for work in works:
+            work.wait(*limit)
         for at, array, layout in staged:
-            array.write(layout, _from_bytes(arrived[at], like.dtype))
+            array.write(layout, _from_bytes(messages[at][2], like.dtype))
 
     return finish
 
@@ -99,7 +101,7 @@ def _nothing() -> None:
 
 def _start(
     group: dist.ProcessGroup, messages: Messages, tag: int, batched_on: torch.device | None
-) -> list[dist.Work]:
+) -> list[Any]:
     if batched_on is None:
         return [
             group.send([data], peer, tag) if is_sent else group.recv([data], peer, tag)
@@ -113,24 +115,19 @@ def _start(
     return [work]
 
 
-def _wait_for_works(
-    works: list[dist.Work], messages: Messages, route: Route, hop: int
-) -> list[torch.Tensor]:
-    # Gloo's sends and receives would otherwise go by the timeout that the group was made with.
-    limit = (route.gloo[hop].options._timeout,) if route.gloo else ()
-    for work in works:
-        work.wait(*limit)
-    return [data for _, _, data in messages]
-
-
-def _start_as_one_op(
-    group: dist.ProcessGroup, messages: Messages, tag: int
-) -> Callable[[], list[torch.Tensor]]:
+class _OneOp:
     """The same messages as `_start` sends, in a form that modes count and compile traces."""
-    kinds = ["isend" if is_sent else "irecv" for is_sent, _, _ in messages]
-    peers, tensors = [peer for _, peer, _ in messages], [data for _, _, data in messages]
-    pending = batch_p2p_ops(kinds, peers, [tag] * len(messages), tensors, group.group_name)
-    return lambda: [wait_tensor(tensor) for tensor in pending]
+
+    def __init__(self, group: dist.ProcessGroup, messages: Messages, tag: int) -> None:
+        kinds = ["isend" if is_sent else "irecv" for is_sent, _, _ in messages]
+        peers, tensors = [peer for _, peer, _ in messages], [data for _, _, data in messages]
+        self._pending = batch_p2p_ops(kinds, peers, [tag] * len(peers), tensors, group.group_name)
+        self._messages = messages
+
+    def wait(self) -> None:
+        """A trace must read what the wait returns, so that replaces each message's data."""
+        for at, tensor in enumerate(self._pending):
+            self._messages[at] = (*self._messages[at][:2], wait_tensor(tensor))
 
 
 def _batch_without_leak(

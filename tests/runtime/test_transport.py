@@ -13,7 +13,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtensor_strided as ds
-from dtensor_strided.runtime import exchange, steps
+from dtensor_strided.runtime import exchange
+from dtensor_strided.runtime.local import LocalArray
 from dtensor_strided.sharding.plan import scheduling
 from tests.harness import Collectives, assert_same, on_ranks
 
@@ -203,7 +204,7 @@ def test_an_error_between_send_and_wait_leaves_nothing_pending(world, monkeypatc
     pending = _get_work_registry_size()
     with monkeypatch.context() as patch, Passive():
         if world.rank == 0:
-            patch.setattr(steps, "_move", lambda *_: 1 / 0)
+            patch.setattr(LocalArray, "write", lambda *_: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 x[2:5]
         else:
