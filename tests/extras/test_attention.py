@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch._higher_order_ops.flex_attention import flex_attention as flex_op
+from torch._inductor import config as inductor_config
+from torch._inductor.cpu_vec_isa import valid_vec_isa_list
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
@@ -168,8 +170,17 @@ def test_the_public_function_with_captured_tensors(world):
         assert_close(aux.lse, expected_aux.lse)
 
 
+@pytest.fixture
+def vector_instructions():
+    """The harness turns them off, and the CPU's flex kernel cannot do without."""
+    valid_vec_isa_list.cache_clear()
+    with inductor_config.patch({"cpp.vec_isa_ok": None}):
+        yield
+    valid_vec_isa_list.cache_clear()
+
+
 @on_ranks(2, timeout=300)
-def test_inductor_reads_each_ranks_own_blocks(world):
+def test_inductor_reads_each_ranks_own_blocks(world, vector_instructions):
     """Eager ignores a mask's blocks. The ranks take turns, to share the compile caches."""
     plain, mask = operands(world, kv_heads=2), windows(world)
     inputs = placed(world, plain, [H], [H])
