@@ -6,17 +6,23 @@ shows only in that tensor's version counter, and is taken to have fallen everywh
 """
 
 import weakref
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._torch.core import FakeTensor, _disable_current_modes
+from .._torch.core import (
+    DisableTorchFunction,
+    FakeTensor,
+    _disable_current_modes,
+    _len_torch_dispatch_stack,
+)
 from ..runtime import specs
 from ..runtime.cache import cached
 from ..runtime.local import toggle_flags
-from ..runtime.tracing import is_traced, unobserved
+from ..runtime.tracing import is_traced
 from ..sharding.layout import Layout
 from ..sharding.overlap import intersect
 from .roots import global_layout, is_view, root_of, stored_local
@@ -185,13 +191,13 @@ def _in_bytes(region: Region) -> Layout:
 
 
 def new_counter() -> torch.Tensor:
-    with unobserved(), torch.inference_mode(False):
+    with _as_in_plain_code():
         return torch.empty(0, device="cpu")
 
 
 def sharing_version(local: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
     """An alias of `local` with the version counter of `counter`. Inference tensors have none."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with _as_in_plain_code():
         if local.is_inference():
             memory = local.untyped_storage(), local.storage_offset(), local.shape, local.stride()
             normal = torch.empty(0, dtype=local.dtype, device=local.device).set_(*memory)
@@ -199,3 +205,16 @@ def sharing_version(local: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
         alias = counter.detach()
         alias.data = local
     return alias
+
+
+def _as_in_plain_code() -> AbstractContextManager[Any]:
+    """Leaving modes costs more than the rest of `to_local()`, so it is done only inside one."""
+    if _len_torch_dispatch_stack() or torch.is_inference_mode_enabled():
+        return _outside_modes()
+    return DisableTorchFunction()
+
+
+@contextmanager
+def _outside_modes() -> Iterator[None]:
+    with _disable_current_modes(), DisableTorchFunction(), torch.inference_mode(False):
+        yield

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.forward_ad import unpack_dual
 from torch.distributed.tensor import DTensor
 
 from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of, _pytree
@@ -64,7 +65,10 @@ def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
     if tie.counter is None:
         tie.counter = new_counter()
     view._local_tensor = sharing_version(local, tie.counter)
-    plain = to_local()
+    # Without gradients, torch leaves out its autograd Function, which is half of the cost.
+    has_gradients = view.requires_grad or unpack_dual(view).tangent is not None
+    with torch.set_grad_enabled(has_gradients and torch.is_grad_enabled()):
+        plain = to_local()
     piece = plain.as_subclass(LocalPiece)
     vars(piece).update(vars(plain), _view=view)
     return piece

@@ -117,7 +117,7 @@ class TiedDTensor(DTensor):
         with DisableTorchFunctionSubclass():
             if not in_local_map:
                 self._require_current("to_local()")
-            current_local(self)
+            refresh_views([self])
             with deferred():
                 read = lambda: DTensor.to_local(self, grad_placements=grad_placements)  # noqa: E731
                 # Torch's own callers, such as a checkpoint load, write on some ranks only.
