@@ -1,8 +1,8 @@
 """The one plan cache, which is bounded and keyed by value, and the quick memo in front of it.
 
-Hashing a spec by value costs as much as a whole view op. But torch hands out the same spec objects
-step after step, so the memo is keyed by the spec's identity, and is dropped with the spec. The
-cache holds no mesh, and so keeps no process group alive.
+The cache holds no mesh, and so keeps no process group alive. Putting a plan back on a mesh costs
+several view ops, so the memo holds plans that are ready to use, in tables that the mesh owns.
+Equal specs share a table, and a spec that was seen before finds it by its identity.
 """
 
 import functools
@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..settings import settings
 from ..sharding.layout import Layout
@@ -30,9 +31,30 @@ _MOST_WEIGHT = 16_384
 _lock = threading.Lock()
 _plans: OrderedDict[object, tuple[Any, int]] = OrderedDict()
 _plans_weight = 0
-# id(spec) -> (its placements, its tensor_meta, what is remembered, a reference that drops this)
-memo: dict[int, tuple[Any, Any, dict[Any, Any], Any]] = {}
 _memo_weight = 0
+
+
+class _Table(dict[Any, Any]):
+    """What is remembered for one value of a spec."""
+
+    __slots__ = ("__weakref__",)
+
+
+class _Tables:
+    """Those of one mesh. Plans refer to the mesh, so only the mesh may keep them alive."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+        self.by_value: dict[object, _Table] = {}
+        vars(mesh)["_plans"] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # A saved mesh must load without this package.
+
+
+_by_mesh: weakref.WeakValueDictionary[int, _Tables] = weakref.WeakValueDictionary()
+# id(spec) -> (its placements, its tensor_meta, its table, a reference that drops this entry)
+_by_spec: dict[int, tuple[Any, Any, weakref.ref[_Table], Any]] = {}
 
 
 def cached(make: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -63,34 +85,58 @@ def planned(make: Callable[Concatenate[Spec, _P], _R]) -> Callable[Concatenate[S
 
 
 def recall(spec: Spec, key: object) -> Any:
-    """None for a key that is unknown or has symbolic parts, or a spec that was edited since."""
+    """None for a key that is unknown or has symbolic parts."""
     try:
-        placements, meta, table, _ = memo[id(spec)]
-        return table[key] if placements is spec.placements and meta is spec.tensor_meta else None
-    except (KeyError, TypeError):
+        placements, meta, reference, _ = _by_spec[id(spec)]
+        is_unedited = placements is spec.placements and meta is spec.tensor_meta
+        table = reference() if is_unedited else None
+    except KeyError:
+        table = None
+    try:
+        return (_table_of(spec) if table is None else table).get(key)
+    except TypeError:
         return None
 
 
 def remember(spec: Spec, key: object, value: Any) -> None:
-    """A `value` that refers to `spec` keeps it alive until the memo is full."""
-    global _memo_weight  # noqa: PLW0603
-    _memo_weight += _weight_of(value)
-    if _memo_weight > _MOST_WEIGHT:
-        clear_memo()
-    name = id(spec)
-    known = memo.get(name)
-    if known is None or known[0] is not spec.placements or known[1] is not spec.tensor_meta:
-        reference = weakref.ref(spec, lambda _, drop=memo.pop: drop(name, None))  # type: ignore[misc]
-        known = memo[name] = spec.placements, spec.tensor_meta, {}, reference
-    known[2][key] = value
+    _make_room(_weight_of(value))
+    _table_of(spec)[key] = value
 
 
 def clear_memo() -> None:
     global _memo_weight  # noqa: PLW0603
     _memo_weight = 0
-    dropped = memo.copy()  # freed after the memo is empty, since dropping one table drops others
-    memo.clear()
-    del dropped
+    _by_spec.clear()
+    for name in list(_by_mesh):
+        if tables := _by_mesh.pop(name, None):
+            vars(tables.mesh).pop("_plans", None)
+
+
+def _table_of(spec: Spec) -> _Table:
+    """One that is thrown away, for a spec that only a trace can have."""
+    mesh = spec.mesh
+    if specs.real_mesh(spec) is not mesh or specs.rank_is_symbolic():
+        return _Table()
+    if (tables := _by_mesh.get(id(mesh))) is None:
+        tables = _by_mesh[id(mesh)] = _Tables(mesh)
+    try:
+        table = tables.by_value.get(value := specs.value_of(spec))
+    except TypeError:  # symbolic sizes have no hash
+        return _Table()
+    if table is None:
+        _make_room(1)
+        table = tables.by_value[value] = _Table()
+    name = id(spec)
+    drop = weakref.ref(spec, lambda _, pop=_by_spec.pop: pop(name, None))  # type: ignore[misc]
+    _by_spec[name] = spec.placements, spec.tensor_meta, weakref.ref(table), drop
+    return table
+
+
+def _make_room(weight: int) -> None:
+    global _memo_weight  # noqa: PLW0603
+    _memo_weight += weight
+    if _memo_weight > _MOST_WEIGHT:
+        clear_memo()
 
 
 def frozen(value: Any) -> Any:

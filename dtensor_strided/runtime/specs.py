@@ -24,6 +24,9 @@ from ..sharding.plan.request import Sharded
 Spec = DTensorSpec
 Placements = tuple[Placement, ...]
 
+_HAS_MOVED = hasattr(torch.compiler.config, "compile_on_one_rank")
+_CONFIG: Any = torch.compiler.config if _HAS_MOVED else distributed_config
+
 
 def shard_dim(placement: Placement) -> int | None:
     return placement.dim if isinstance(placement, Shard | _StridedShard) else None
@@ -136,12 +139,11 @@ def rank_is_symbolic() -> bool:
     simulator = sys.modules.get("torch.distributed._local_tensor")
     if simulator and simulator.local_tensor_mode():
         return True
-    return _are_we_tracing() and compiles_on_one_rank()
+    return compiles_on_one_rank() and _are_we_tracing()
 
 
 def compiles_on_one_rank() -> bool:
-    moved_here = hasattr(torch.compiler.config, "compile_on_one_rank")
-    return (torch.compiler.config if moved_here else distributed_config).compile_on_one_rank
+    return _CONFIG.compile_on_one_rank
 
 
 def require_real_rank() -> None:

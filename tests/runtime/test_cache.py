@@ -1,7 +1,10 @@
+import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -27,8 +30,32 @@ def test_the_cache_and_the_memo_are_bounded(world, monkeypatch):
     x = world.place(world.numbered(4, 100), [Shard(0)])
     for column in range(100):
         assert x.as_strided((4,), (100,), column).to_local()[0] == 200 * world.rank + column
-    assert sum(len(entry[2]) for entry in cache.memo.values()) <= 21
+    tables = [table for mesh in cache._by_mesh.values() for table in mesh.by_value.values()]
+    assert sum(map(len, tables)) <= 21
     assert len(cache._plans) <= 20
+
+
+@on_ranks(2)
+def test_a_new_but_equal_spec_is_not_planned_again(world, monkeypatch):
+    """Tensor parallelism makes such specs at every step, in `from_local` and `redistribute`."""
+    plain = world.numbered(4, 6)
+    fresh = lambda: DTensor.from_local(plain.chunk(2)[world.rank], world.mesh(), [Shard(0)])
+    view = lambda t: t.view(4, 2, 3).transpose(1, 2).unfold(0, 2, 1)
+    view(fresh())
+    gc.collect()
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_from_cache", lambda *_: pytest.fail("it missed the memo"))
+        got = view(fresh())
+    assert_same(got, view(plain))
+
+
+@on_ranks(2)
+def test_a_result_is_on_the_very_mesh_of_its_source(world):
+    first = DeviceMesh.from_group(world.mesh().get_group(), world.device)
+    DTensor.from_local(world.numbered(2, 6), first, [Shard(0)]).t()
+    assert b"dtensor_strided" not in pickle.dumps(first)
+    for mesh in (first, copy.copy(first), copy.deepcopy(first)):
+        assert DTensor.from_local(world.numbered(2, 6), mesh, [Shard(0)]).t().device_mesh is mesh
 
 
 @on_ranks(2)
