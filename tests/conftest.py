@@ -1,5 +1,7 @@
 """Settings for the whole suite. pyproject.toml loads the harness, as a plugin."""
 
+import re
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -14,8 +16,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Besides those that are marked. Most of their time goes to compiling, or to more of the same cases.
+SLOW = re.compile(
+    r"::.*inductor"
+    r"|compiler/test_(collectives|dynamic|faults|inputs|neighbours)\.py"
+    r"|test_(random_programs|elementwise_losses_of|replicated_operands_are)\w*\[[24]ranks"
+    r"|test_scheduling\.py.*random_copies"
+)
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "inductor" in item.name:
+        if SLOW.search(item.nodeid):
             item.add_marker("slow")

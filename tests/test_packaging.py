@@ -76,8 +76,11 @@ def zip_archive(source):
 
 @pytest.mark.parametrize(
     "package",
-    [wheel, sdist, zip_archive]
-    + [pytest.param(clone, marks=pytest.mark.slow) for clone in (git_url, clone_without_links)],
+    [zip_archive]
+    + [
+        pytest.param(way, marks=pytest.mark.slow)
+        for way in (wheel, sdist, git_url, clone_without_links)
+    ],
 )
 def test_installs_and_imports_outside_the_checkout(package, source, tmp_path):
     site = tmp_path / "site"

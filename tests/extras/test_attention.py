@@ -129,6 +129,7 @@ def test_two_mesh_dims_and_a_submesh(world):
     assert_close(out[0], flex_op(*plain, tilt, mask.as_tuple(), 1.0, {})[0])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize("case", ["split groups", "a rank with no batch"])
 def test_compiled_gradients(world, case):
@@ -174,7 +175,7 @@ def test_the_public_function_with_captured_tensors(world):
 def vector_instructions():
     """The harness turns them off, and the CPU's flex kernel cannot do without."""
     valid_vec_isa_list.cache_clear()
-    with inductor_config.patch({"cpp.vec_isa_ok": None}):
+    with inductor_config.patch({"cpp.vec_isa_ok": True, "cpp.simdlen": 256}):
         yield
     valid_vec_isa_list.cache_clear()
 
@@ -266,6 +267,7 @@ def test_disable_restores_torchs_refusal(world):
         flex_op(*inputs, tilt, mask, 1.0, {})
 
 
+@pytest.mark.slow
 def test_the_example_matches_one_device():
     done = torchrun("examples/flex_attention.py", 2)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -65,7 +65,8 @@ class Launched:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
-        faulthandler.dump_traceback_later(timeout_of(item), exit=True, file=self._stderr)
+        seconds = timeout_of(item) + self._rank / 2  # Stacks printed at once would be jumbled.
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stderr)
         try:
             return (yield)
         finally:
