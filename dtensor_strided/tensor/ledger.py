@@ -91,7 +91,18 @@ class Ledger:
         if self._counter is None:
             self._counter = new_counter()
             self.follow(self.own)
-        return sharing_version(local, self._counter)
+        is_empty_part = local is not self.own and not local.numel()
+        return sharing_version(self._token_for(local) if is_empty_part else local, self._counter)
+
+    def _token_for(self, empty: torch.Tensor) -> torch.Tensor:
+        """An empty piece has no address that would tell whose it is, so its storage does."""
+        if type(self.own) is not torch.Tensor:
+            return empty
+        with _as_in_plain_code():
+            token = toggle_flags(empty.new_empty_strided(empty.shape, empty.stride()), empty)
+        owners = vars(self.own.untyped_storage()).setdefault("_strided_owners", set())
+        vars(token.untyped_storage()).update(_strided_owners=owners, _part_of=_memory_of(self.own))
+        return token
 
     def _watch(self, own: torch.Tensor) -> None:
         self.own = own  # the root's local tensor
@@ -147,8 +158,14 @@ def _record_in_other_roots(tensor: DTensor, local: torch.Tensor, ledger: Ledger 
                 other.record(None)
 
 
+def _memory_of(local: torch.Tensor) -> torch.Tensor:
+    """`local`, or the whole that it is an empty piece of, since other ranks' pieces lie there."""
+    return getattr(local.untyped_storage(), "_part_of", local)
+
+
 def _spans_meet(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Two empty shards count, since those of the other ranks do."""
+    a, b = _memory_of(a), _memory_of(b)
     if not (a.numel() and b.numel()):
         return a.numel() == b.numel()
 

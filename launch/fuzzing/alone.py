@@ -15,6 +15,7 @@ import dtensor_strided as ds
 from .pieces import compare_pieces
 
 TIMEOUT = timedelta(seconds=60)  # turns a hang into a failure
+_MOST_TRIES = 20  # more than a program has steps, so ranks that still differ always will
 
 
 class Loner:
@@ -76,12 +77,12 @@ class Loner:
 
 def despite_a_lone_rank(step: Callable[[], object]) -> None:
     """A rank that met the lone one raises too. Nothing was sent, so it can try again."""
-    while True:
+    for tries_left in reversed(range(_MOST_TRIES)):
         try:
             step()
             return
         except ds.StridedError as error:
-            if "not doing the same thing" not in str(error):
+            if "not doing the same thing" not in str(error) or not tries_left:
                 raise
 
 

@@ -203,3 +203,21 @@ def test_replicas_agree_after_a_random_fill_that_the_tracker_skips(world, monkey
     x = world.place(world.numbered(8), [Shard(0)])
     rows = x[2:6].uniform_()
     assert torch.equal(rows.to_local(), x.full_tensor()[2:6])
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_second_root_over_a_view_with_an_empty_piece(world, mode):
+    """The rank that has none of the view must count its writes too, and those of its base."""
+    with ds.enable(keep_sharded=True), mode():
+        plain = world.numbered(2 * world.size)
+        x = world.place(plain, [Shard(0)])
+        held, first = x[1:], x[:1]
+        layout = {"shape": first.shape, "stride": first.stride()}
+        second = DTensor.from_local(first.to_local(), x.device_mesh, first.placements, **layout)
+        element = second[0]
+        second.add_(5), plain[:1].add_(5)
+        assert_same(held, plain[1:])
+        assert element.full_tensor() == 5
+        x.add_(1)
+        assert element.full_tensor() == 6
