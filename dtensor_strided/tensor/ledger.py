@@ -91,13 +91,14 @@ class Ledger:
         if self._counter is None:
             self._counter = new_counter()
             self.follow(self.own)
-        is_empty_part = local is not self.own and not local.numel()
-        return sharing_version(self._token_for(local) if is_empty_part else local, self._counter)
+        return sharing_version(local if local.numel() else self._token_for(local), self._counter)
 
     def _token_for(self, empty: torch.Tensor) -> torch.Tensor:
         """An empty piece has no address that would tell whose it is, so its storage does."""
-        if type(self.own) is not torch.Tensor:
+        if type(self.own) is not torch.Tensor or _memory_of(empty) is not empty:
             return empty
+        if not self.own.numel() and empty.untyped_storage() is self.own.untyped_storage():
+            return empty  # all of an empty shard
         with _as_in_plain_code():
             token = toggle_flags(empty.new_empty_strided(empty.shape, empty.stride()), empty)
         owners = vars(self.own.untyped_storage()).setdefault("_strided_owners", set())
