@@ -46,6 +46,7 @@ ALIAS_FROM_BASE = Hook(
 PROCESS_TANGENT = Hook(
     f"{_AOT}.runtime_wrappers:AOTDispatchAutograd.process_runtime_tangent", "x, meta, ..."
 )
+DESCRIBE_SUBCLASS = Hook(f"{_AOT}.subclass_utils:create_subclass_metadata", "a, ...")
 CAPTURE_JOINT_GRAPH = Hook(f"{_AOT}.graph_compile:aot_dispatch_autograd_graph")
 CAPTURE_FORWARD_GRAPH = Hook(f"{_AOT}.graph_compile:aot_dispatch_base_graph")
 IS_NOT_COLLECTIVE = Hook(f"{_PARTITIONERS}:is_not_collective", "node")

@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
@@ -52,6 +53,21 @@ def mend_traced_graphs(patches: Patches) -> None:
     if (handlers := _sympy_handlers())[sympy.Mul] is operator.mul:  # which drops a third factor
         handlers[sympy.Mul] = _nary_product
         patches.callback(handlers.__setitem__, sympy.Mul, operator.mul)
+
+
+def keep_global_geometry(patches: Patches) -> None:
+    patches.wrap(hooks.DESCRIBE_SUBCLASS, _never_from_local)
+
+
+def _never_from_local(stock: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch 2.16 gives an output its local tensor's sizes or strides, if those matched when traced.
+
+    The real ones may be others, on some ranks only, and the ranks would then plan differently.
+    """
+    description, end = stock(tensor, *args, **kwargs)
+    if isinstance(tensor, DTensor):
+        description.outer_size_from_attr = description.outer_stride_from_attr = None
+    return description, end
 
 
 def _nary_product(*factors: Any) -> Any:

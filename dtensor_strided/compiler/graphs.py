@@ -86,6 +86,7 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
             # Or eager ops would get the specs cached while tracing, whose mesh is a stand-in.
             patches.callback(_clear_DTensor_sharding_propagator_cache)
             faults.mend_traced_graphs(patches)
+            faults.keep_global_geometry(patches)
             if plain_tensors:
                 faults.mend_plain_as_strided(patches)
             compiled = compile_graph()

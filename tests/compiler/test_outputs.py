@@ -182,3 +182,15 @@ def test_the_gradient_of_a_returned_request_that_leaves_its_source(world, writte
         return (beyond[1:],)
 
     check(world, compiled(program), program, world.numbered(4, 6).requires_grad_(), [Shard(0)])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_output_with_an_empty_shard_has_the_same_strides_on_every_rank(world, dynamic):
+    def program(x):
+        y = x + 1
+        return y, y.unsqueeze(0).select(1, 0)
+
+    plain, function = world.numbered(1, 1), compiled(program, dynamic=dynamic)
+    check(world, function, program, plain, [Shard(0)])
+    assert function(world.place(plain, [Shard(0)]))[0].stride() == (1, 1)
