@@ -105,6 +105,16 @@ class Layout(NamedTuple):
     def shifted(self, by: int) -> "Layout":
         return Layout(self.size, self.stride, self.offset + by)
 
+    def essence(self) -> "Layout":
+        """With 0 for the numbers that address nothing, which torch's kernels choose freely.
+
+        >>> Layout((1, 3), (7, 2), 5).essence()
+        Layout(size=(1, 3), stride=(0, 2), offset=5)
+        """
+        if self.is_empty:
+            return Layout(self.size, (0,) * self.ndim)
+        return self._replace(stride=tuple(s if n > 1 else 0 for n, s in self.dims))
+
     def same_as(self, other: "Layout") -> bool:
         """Equality, but for the strides of size-1 dims, which address nothing."""
         return (

@@ -27,7 +27,7 @@ from .layouts import run_chain
 from .listing import IndexLists
 from .local import outside_mesh
 from .log import log_plan
-from .meeting import Meeting, Serial
+from .meeting import Meeting, Orders, Serial
 from .policy import permit
 from .routes import Route, flattened_meshes, has_live_groups, route_for
 from .specs import Spec
@@ -46,6 +46,7 @@ class Transfer:
     program: Program | None
     route: Route | None  # None too if nothing is sent
     tag: int  # the same on all ranks; on gloo, messages with different tags never pair
+    orders: Orders
     flattened: int  # how many flattened meshes there were to choose from
 
     @property
@@ -55,7 +56,7 @@ class Transfer:
     def begin(self, spec: Spec, like: torch.Tensor) -> Serial:
         """For a transfer that every rank is known to make. Returns its serial on its route."""
         meeting = self._meeting(like)
-        serial = meeting.begin_exchange(self.tag) if meeting else ()
+        serial = meeting.begin_exchange(self.tag, self.orders) if meeting else ()
         self.ask_leave(spec, like)
         return serial
 
@@ -80,6 +81,8 @@ class Transfer:
         if has_values(like):
             return None if self.route is None else self.route.meeting
         specs.require_real_rank()
+        if self.route is not None:
+            self.route.meeting.trace_exchange(self.orders)
         return None
 
     def run(self, operands: Sequence[torch.Tensor | None], written: Sequence[int]) -> None:
@@ -170,7 +173,14 @@ def _prepare(spec: Spec, plans: tuple[Plan, ...], way: Way, device: torch.device
     route = route_for(mesh, mesh_dims, device) if mesh_dims and me is not None else None
     hops, can_swap = (route.hops, route.can_swap) if route else ((), True)
     program = None if me is None else _schedule(plans, way, hops, me, IndexLists, can_swap)
-    return Transfer(plans, way, mesh_dims, program, route, tag, flattened_meshes(mesh))
+    orders = _unusual_orders(plans)
+    return Transfer(plans, way, mesh_dims, program, route, tag, orders, flattened_meshes(mesh))
+
+
+def _unusual_orders(plans: tuple[Plan, ...]) -> Orders:
+    layouts = {layout for plan in plans for layout, _ in plan.request.sources}
+    orders = ([dim for dim in at.order if at.size[dim] > 1] for at in layouts if not at.is_empty)
+    return frozenset(tuple(order) for order in orders if order != sorted(order))
 
 
 @cached
@@ -190,7 +200,7 @@ def _survey(plans: tuple[Plan, ...], way: Way) -> tuple[MeshDims, int]:
                 "parts, or from a replicated tensor."
             )
     # Unlike those of strings and of None, the hashes of integers are equal in all processes.
-    numbers = [(p.request.destination[:3], p.request.sources, p.request.copies) for p in plans]
+    numbers = [plan.request.essence() for plan in plans]
     return tuple(sorted(crossed)), hash((*numbers, list(Way).index(way))) % 2**31
 
 

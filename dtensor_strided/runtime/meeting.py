@@ -3,6 +3,9 @@
 Meetings are numbered. Each rank adds 1 to a count that is named after the number and its subject,
 and the rank that completes the count writes the verdict. A rank that gives up, or that finds
 another subject, writes the verdict instead. Only the first verdict stands, so all ranks read one.
+
+A compiled graph comes to no meeting. So a rank that traces an exchange vouches for what a first
+exchange would compare, and the ranks that run it eagerly do not wait for that rank.
 """
 
 import hashlib
@@ -22,14 +25,19 @@ from ..settings import Settings, settings
 from .call_site import call_site
 
 Serial = tuple[int, ...]
+Orders = frozenset[tuple[int, ...]]  # of the dims in memory, for sources that are not row-major
 
 _MOST_KINDS = 2**14
-_AGREED, _ABANDONED, _NONE = "agreed", "abandoned", "?"
+_AGREED, _ABANDONED, _VOUCHED, _NONE = "agreed", "abandoned", "vouched for ", "?"
 _COMPARE_AFTER, _GRACE, _WARN_AFTER, _LONGEST_NAP = 0.05, 1.0, 5.0, 0.05  # seconds
 # Giving up a little early lets this rank raise first, while the others still wait in a collective.
 _SHARE_OF_TIMEOUT = 0.9
 _SAME_SETTINGS = (
     "Call enable() with the same arguments on every rank, and take a view on all of them."
+)
+_SAME_ORDER = (
+    "A DTensor's strides must order its dims alike on every rank. from_local takes them from each "
+    "rank's local tensor, unless you pass shape and stride."
 )
 
 
@@ -45,10 +53,12 @@ class Meeting:
         self._litter: list[tuple[int, list[str]]] = []  # keys to delete, by their meeting's number
         self._is_fake = dist.get_backend(groups[0]) == "fake"  # there are no other ranks to meet
         self._settings: Settings | None = None  # as last confirmed
+        self._orders: Orders = frozenset()  # that were confirmed
+        self._vouched: set[str] = set()
         self._exchanges: dict[int, int] = {}  # how many of each kind, since the last agreement
 
-    def begin_exchange(self, tag: int) -> Serial:
-        """Compares the ranks' settings, if they are new. Returns a serial that is equal on all.
+    def begin_exchange(self, tag: int, orders: Orders = frozenset()) -> Serial:
+        """Compares the settings and `orders`, if new. Returns a serial that is equal on all ranks.
 
         A compiled graph counts nothing, and one rank may compile what another runs eagerly. So
         each kind of exchange has its own count, and every agreement starts the counts again.
@@ -58,16 +68,26 @@ class Meeting:
                 action = f"making its first exchange with {_shared(now)}"
                 self.confirm("settings", action, _SAME_SETTINGS)
             self._settings = now
+        if not orders <= self._orders:  # messages are packed in the order of their source's memory
+            for order in sorted(orders - self._orders):
+                action = f"making its first exchange with dims in the order {order}"
+                self.confirm(order, action, _SAME_ORDER)
+            self._orders |= orders
         kind = tag % _MOST_KINDS
         count = self._exchanges[kind] = self._exchanges.get(kind, 0) + 1
         return self._last_agreed, kind, count
+
+    def trace_exchange(self, orders: Orders) -> None:
+        if not self._is_fake:
+            for subject in ("settings", *orders):
+                self._vouch(_subject_digest(subject))
 
     def confirm(self, subject: object, action: str, remedy: str) -> None:
         """Returns once every rank has come with an equal `subject`, and raises if they will not."""
         if self._is_fake:
             return
         self._require_reachable(action)
-        digest, start = _digest((subject, _shared(settings()))), time.monotonic()
+        digest, start = _subject_digest(subject), time.monotonic()
         while True:
             self._number += 1
             verdict = self._attend(digest, start, action, remedy)
@@ -75,7 +95,9 @@ class Meeting:
                 self._last_agreed = self._number
                 self._exchanges.clear()
                 return
-            if verdict != _ABANDONED:
+            if verdict == _VOUCHED + digest:
+                return
+            if verdict != _ABANDONED and not verdict.startswith(_VOUCHED):
                 raise StridedError(f"{verdict} Nothing was sent. {remedy}")
 
     def _attend(self, digest: str, start: float, action: str, remedy: str) -> str:
@@ -90,7 +112,7 @@ class Meeting:
         try:
             verdict = self._wait(time.monotonic(), _COMPARE_AFTER)
             if verdict != _NONE:  # Any quarrel was over before this rank came, and is not its own.
-                return verdict if verdict == _AGREED else _ABANDONED
+                return verdict if verdict in (_AGREED, _VOUCHED + digest) else _ABANDONED
             keys += [f"{self._number}/first", f"{self._number}/present"]
             return self._wait_aloud(digest, start, action, remedy)
         except BaseException:
@@ -110,11 +132,11 @@ class Meeting:
                 time.sleep(_LONGEST_NAP)
             theirs = first.partition(" ")[2]
             return self._decide(f"The ranks are not doing the same thing: {mine}, but {theirs}.")
-        if (verdict := self._wait(start, min(_WARN_AFTER, patience / 2))) != _NONE:
+        if (verdict := self._wait(start, min(_WARN_AFTER, patience / 2), digest)) != _NONE:
             return verdict
         message = f"{mine}, and still waits for {self._missing()}. {remedy}"
         warnings.warn(message, stacklevel=site.stacklevel)
-        if (verdict := self._wait(start, patience)) != _NONE:
+        if (verdict := self._wait(start, patience, digest)) != _NONE:
             return verdict
         missing = self._missing()
         if (verdict := self._decide(_ABANDONED)) != _ABANDONED:
@@ -123,14 +145,28 @@ class Meeting:
             f"{mine}, and {missing} did not join it in {patience:.3g} s. Nothing was sent. {remedy}"
         )
 
-    def _wait(self, start: float, seconds: float) -> str:
+    def _wait(self, start: float, seconds: float, digest: str | None = None) -> str:
         """Polls, since a store's own `wait` locks out other threads and logs each timeout."""
         key = str(self._number)
         while (verdict := self._store.compare_set(key, _NONE, _NONE).decode()) == _NONE:
+            if digest and self._all_vouch(digest):
+                return self._decide(_VOUCHED + digest)
             if (waited := time.monotonic() - start) > seconds:
                 break
             time.sleep(min(waited / 8, _LONGEST_NAP) + len(self._ranks) * 1e-5)
         return verdict
+
+    def _vouch(self, digest: str) -> None:
+        if digest not in self._vouched:
+            self._vouched.add(digest)
+            self._store.add(_VOUCHED + digest, 1)
+
+    def _all_vouch(self, digest: str) -> bool:
+        """A rank that waits adds its own word, once some rank has traced."""
+        if not self._store.check([_VOUCHED + digest]):
+            return False
+        self._vouch(digest)
+        return self._store.add(_VOUCHED + digest, 0) == len(self._ranks)
 
     def _decide(self, verdict: str) -> str:
         return self._store.compare_set(str(self._number), "", verdict).decode()
@@ -178,6 +214,10 @@ def _shared(given: Settings) -> str:
     """The settings that change what is sent."""
     refuses = ', communication="raise"' * (given.communication == "raise")
     return f"keep_sharded={given.keep_sharded}, domain_parallel={given.domain_parallel}{refuses}"
+
+
+def _subject_digest(subject: object) -> str:
+    return _digest((subject, _shared(settings())))
 
 
 def _digest(value: object) -> str:

@@ -186,7 +186,8 @@ def _part(
     plan = plan_for(root, view_request(specs.sharded(root, root_offset), written))
     if not tied.crosses_ranks:  # so other ranks may have a true view, and would not take part
         plan = dataclasses.replace(plan, source_dims=((),), fetch_dims=(), store_dims=())
-    return _Part(plan, plan.request == tied.request, _stores_each_element_once(tied))
+    covers_tie = plan.request.essence() == tied.request.essence()
+    return _Part(plan, covers_tie, _stores_each_element_once(tied))
 
 
 @cached

@@ -99,6 +99,15 @@ class Request(NamedTuple):
         """For a request made by `view_request`, the view that it was given."""
         return Sharded(self.copies[0].window, self.destination.sharding)
 
+    def essence(self) -> tuple[object, ...]:
+        """Names the request in integers, leaving out the strides that address nothing."""
+        return (
+            self.destination.size,
+            self.destination.sharding,
+            tuple((layout.essence(), sharding) for layout, sharding in self.sources),
+            tuple((window.essence(), *place) for window, *place in self.copies),
+        )
+
 
 def view_request(root: Sharded, view: Sharded) -> Request:
     """The request for a view that addresses elements of `root`."""

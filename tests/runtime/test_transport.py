@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -195,6 +196,20 @@ def test_one_rank_may_compile_what_the_other_runs_eagerly(world):
         view = take(x)
         x.add_(1), plain.add_(1)
         assert_same(view, take(plain))
+
+
+@on_ranks(2, 3)
+def test_a_first_eager_exchange_does_not_wait_for_a_rank_that_compiles(world):
+    mesh = DeviceMesh.from_group(dist.new_group(timeout=timedelta(seconds=60)), world.device)
+    plain = world.numbered(4, 6)
+    x, plain = world.place(plain, [Shard(1)], mesh).t().clone(), plain.t().clone()
+    function = lambda t: t[1:5] * 2
+    mine = torch.compile(function, backend="aot_eager") if world.rank == 1 else function
+    assert_same(mine(x), function(plain), geometry=False)
+    for _ in range(2):  # The meetings are still in step, before and after all ranks run eagerly.
+        view = x[2:6]
+        x.add_(1), plain.add_(1)
+        assert_same(view, plain[2:6], geometry=False)
 
 
 @on_ranks(2)
