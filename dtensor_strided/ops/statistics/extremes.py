@@ -37,9 +37,9 @@ _NOWHERE = torch.iinfo(torch.int64).max
 
 def handlers() -> dict[Op, Handler]:
     return {
-        **dict.fromkeys([*_VALUES, aten.aminmax.default], reducing(_values)),
+        **dict.fromkeys([*_VALUES, aten.aminmax.default], reducing(_values, needs_elements=True)),
         **dict.fromkeys(_POSITIONS, reducing(_positions)),
-        **dict.fromkeys(_NORMS, reducing(_norm)),
+        **dict.fromkeys(_NORMS, reducing(_norm, needs_elements=True)),
         aten.logsumexp.default: reducing(_logsumexp),
         aten.dist.default: _distance,
         aten._foreach_max.default: _each,

@@ -61,8 +61,11 @@ class Reduction:
         return tuple(placed(t, spec.placements) for t, spec in zip(found, wanted, strict=True))
 
 
-def reducing(serve: Callable[[Reduction], Any]) -> Handler:
-    """The handler that gives `serve` the calls that span ranks. It returns None to pass one on."""
+def reducing(serve: Callable[[Reduction], Any], needs_elements: bool = False) -> Handler:
+    """The handler that gives `serve` the calls that span ranks. It returns None to pass one on.
+
+    `needs_elements` says that the op fails on an empty shard.
+    """
 
     @untraced
     def handler(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,9 +81,22 @@ def reducing(serve: Callable[[Reduction], Any]) -> Handler:
                 served = serve(Reduction(call, dims))
                 if served is not None:
                     return served
+            if needs_elements and dims and (moved := _hollowed_by_stock(call, dims)) is not None:
+                return handler(op, (moved, *args[1:]), kwargs)
         return run_and_remember(op, args, kwargs)
 
     return handler
+
+
+def _hollowed_by_stock(call: Call, dims: tuple[int, ...]) -> DTensor | None:
+    """Torch may first move the operand, as from `Partial` to `Shard`, and so make empty shards."""
+    source, sharding = call.args[0], call.stock_sharding()
+    if not sharding.needs_redistribute:
+        return None
+    needed = sharding.redistribute_schema.args_spec[0].placements
+    spec = specs.with_placements(source._spec, needed)
+    is_hollow = needed != source.placements and has_empty_shards(spec, dims)
+    return placed(source, needed) if is_hollow else None
 
 
 def _reduced_dims(dim: int | list[int] | None, ndim: int) -> tuple[int, ...]:

@@ -50,6 +50,17 @@ def test_empty_shards_on_two_mesh_dims(world):
     check_all(world)
 
 
+@on_ranks(3)
+@table("level", LEVELS)
+def test_empty_shards_that_torch_makes_of_a_partial(world, level):
+    ds.enable(**level)
+    plain = random(world, 4, 2, 4)
+    for name, extreme in (VALUES | WITH_INDICES | NORMS).items():
+        for placements, shape in (([Partial()], (3,)), ([Shard(0), Partial()], (1, 3))):
+            x = world.place(plain, placements, world.mesh(*shape))
+            assert_close(extreme(x), extreme(plain), f"{name} {placements}")
+
+
 def check_all(world):
     plain = random(world, 1, 4, 2, grad=True)
     for name, extreme in (VALUES | WITH_INDICES | NORMS).items():
