@@ -21,6 +21,7 @@ from ..sharding.plan.loads import Way
 from ..sharding.plan.planner import Plan
 from ..sharding.plan.request import view_request
 from ..sharding.plan.shared_storage import shared_storage
+from .grain import addressing
 from .ledger import Ledger, Region
 from .roots import Root
 from .tie import READ_ON_ALL, Store, Tie, Write, deferral, fill_new
@@ -69,8 +70,10 @@ class ExchangeTie(Tie):
             each_once(self.local).copy_(each_once(values))
 
     def store_for(self, write: Write) -> Store:
-        root, part = write.root, None
-        if self.base_is_root and root.tie is self.base.tie:
+        part = None
+        if self.base_is_root and write.root.tie is not self.base.tie:  # read as another dtype
+            write = write if _stores_each_element_once(self.plan) else addressing(write, self.base)
+        if self.base_is_root and (root := write.root).tie is self.base.tie:
             offset = write.region.layout.offset
             part = _part(root.spec, root.offset, write.spec, offset, write.is_fill, self.plan)
         if not (part or _stores_each_element_once(self.plan)):

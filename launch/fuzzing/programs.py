@@ -220,9 +220,8 @@ class _Writer:
             return ""
         if _repeats(t):
             # Only a fill has a meaning here. Autograd gives none to that, and an exchanged view
-            # refuses it when it is read as another type.
-            reinterpreted = self.reinterpreted or t.is_conj() or t.is_neg()
-            return "" if self.tracked or reinterpreted else rng.choice(options)
+            # refuses it when it is conjugated or negated.
+            return "" if self.tracked or t.is_conj() or t.is_neg() else rng.choice(options)
         options += [f"{name}.mul_(-2)", f"{name}.neg_()"]
         if not self.tracked:  # autograd refuses a write to what `to_local` gives
             options += [f"local({name}).mul_(-3)"] * 2 + [f"rewrapped({name}).mul_(-3)"]

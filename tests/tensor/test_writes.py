@@ -145,6 +145,26 @@ def test_a_refused_write_changes_nothing(world, case):
     assert_same(x, plain)
 
 
+@on_ranks(2, 3)
+@table(
+    "write",
+    {
+        "narrower": lambda windows: windows[:, :, 1:2].view(torch.int32).add_(3),
+        "half of each element": lambda windows: windows.view(torch.int32)[..., 2].mul_(3),
+        "a fill": lambda windows: windows.view(torch.int16).fill_(3),
+        "wider": lambda windows: windows[..., :2].view(torch.complex128).mul_(2),
+        "complex": lambda windows: torch.view_as_complex(windows[..., 2:]).conj().add_(1j),
+    },
+)
+def test_a_part_of_overlapping_windows_is_written_as_another_dtype(world, write):
+    plain = world.numbered(2, 12).double()
+    x = world.place(plain, [Shard(1)])
+    windows, wanted = x.unfold(1, 4, 2), plain.unfold(1, 4, 2)
+    write(windows), write(wanted)
+    assert_same(x, plain)
+    assert_same(windows, wanted)
+
+
 @on_ranks(2)
 def test_autograd_refuses_what_it_does_on_a_plain_tensor(world):
     x = world.place(world.numbered(6, 4).requires_grad_(), [Shard(0)])
