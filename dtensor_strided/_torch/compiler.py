@@ -32,6 +32,7 @@ CHECK_SPEC = Hook("torch._dynamo.guards:check_dtensor_spec", "value, metadata")
 SPECS_EQUAL = Hook(
     "torch.distributed.tensor._dtensor_spec:DTensorSpec._check_equals", "self, other, skip_shapes"
 )
+HASH_SPEC = Hook("torch.distributed.tensor._dtensor_spec:DTensorSpec._hash_impl", "self")
 DESCRIBE_TENSOR = Hook(
     "torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor", "self, t, ..."
 )

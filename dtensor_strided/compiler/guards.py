@@ -24,7 +24,7 @@ from .._torch.compiler import (
     install_guard,
 )
 from .._torch.patches import Patches
-from ..runtime.specs import compiles_on_one_rank, real_mesh
+from ..runtime.specs import Spec, compiles_on_one_rank, concrete, is_symbolic, real_mesh
 
 _NAMES_ADDRESSES = ("as_strided", "storage_offset")
 
@@ -36,6 +36,7 @@ def install(patches: Patches) -> None:
     # A graph compiled without the package has its faults built in, and must not be reused.
     patches.wrap(hooks.EXTRACT_SPEC, _stamped)
     patches.set(*hooks.CHECK_SPEC.owner(), _matches_if_stamped)
+    patches.wrap(hooks.HASH_SPEC, _hash_with_fixed_strides)
 
 
 def guard_settings(output_graph: OutputGraph) -> None:
@@ -69,6 +70,20 @@ def _stamped(stock: Any, *args: Any) -> Any:
 
 def _matches_if_stamped(spec: Any, expected: Any) -> bool:
     return "_strided" in expected.__dict__ and spec._check_equals(expected, skip_shapes=True)
+
+
+def _hash_with_fixed_strides(stock: Any, spec: Spec) -> int:
+    """Torch hashes every operand whose sizes are fixed, though its strides may be symbols.
+
+    That is so for `x[:2, :3]` of a dynamic `x`. The graph is then for these strides only.
+    """
+    try:
+        return stock(spec)
+    except TypeError:
+        if is_symbolic(spec.shape):
+            raise
+    spec.tensor_meta = concrete(spec).tensor_meta
+    return stock(spec)
 
 
 def _call_method(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:

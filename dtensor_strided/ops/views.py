@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._torch.core import _current_autograd_node
 from .._torch.patches import Handler, Op, untraced
@@ -110,6 +111,8 @@ def _local_results(source: DTensor, plan: ViewPlan) -> Sequence[torch.Tensor] | 
         target = Unfold(args[0] % local.ndim, *args[1:]).apply(layout_of(local))
         chain = target and solve(layout_of(local), target, WRITABLE_WHEN_TRACED)
         return [run_chain(chain, local)] if chain else None
+    if op in RESHAPES and type(local) is not torch.Tensor:
+        local = _without_inner_ones(local)
     try:
         if plan.windows is None:
             with without_new_symbols():
@@ -121,6 +124,12 @@ def _local_results(source: DTensor, plan: ViewPlan) -> Sequence[torch.Tensor] | 
             raise
         return None
     return results if isinstance(results, list | tuple) else [results]
+
+
+def _without_inner_ones(local: torch.Tensor) -> torch.Tensor:
+    """A traced `view` merges any dims that have one of size 1 between them, and fails when run."""
+    ones = [dim for dim in range(1, local.ndim - 1) if guard_or_false(local.shape[dim] == 1)]
+    return local.squeeze(ones) if ones and not local.is_contiguous() else local
 
 
 def _view_handler(op: Op) -> Handler:

@@ -164,3 +164,26 @@ def test_a_dynamic_stride_with_three_factors(world, backend):
     x, weight = world.place(plain[0], [Shard(0)]), world.place(plain[1], [Replicate()])
     convolve = lambda *operands: torch.nn.functional.conv2d(*operands)
     assert_same(compiled(convolve, backend, dynamic=True)(x, weight), convolve(*plain))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("placement", [Replicate(), Shard(0)], ids=str)
+def test_an_op_on_fixed_sizes_with_dynamic_strides(world, placement):
+    def program(x):
+        x[:, 2].neg_()
+        return (x[:1, :3] * 2,)
+
+    function = compiled(program, dynamic=True)
+    for width in (6, 7):
+        check(world, function, program, world.numbered(1, width), [placement])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_flattening_a_transposed_piece_across_a_dim_of_one(world, dynamic):
+    plain = world.numbered(4, 1, 6)
+    local = plain.chunk(2, 2)[world.rank].permute(2, 1, 0).contiguous().permute(2, 1, 0)
+    x = DTensor.from_local(local, world.mesh(), [Shard(2)], shape=plain.shape, stride=(6, 6, 1))
+    program = lambda t: t.view(-1).add_(7) * 2
+    assert_same(compiled(program, dynamic=dynamic)(x), program(plain))
+    assert_same(x, plain)
