@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
@@ -42,16 +42,19 @@ class Loner:
                 _fail_to_write(view)
 
     def write_then_read(
-        self, rank: int, target: DTensor, views: Sequence[DTensor], wanted: Sequence[torch.Tensor]
+        self, rank: int, target: DTensor, reads: Iterable[tuple[DTensor, torch.Tensor, bool]]
     ) -> None:
-        """The write changes no value, but only one rank knows of it."""
+        """The write changes no value, but only one rank knows of it.
+
+        Each read is a tensor, its plain twin, and whether the two must be equal without rounding.
+        """
         if rank == dist.get_rank():
             with self._impatient(target):
                 target.mul_(1)
-        for view, want in zip(views, wanted, strict=True):
+        for view, want, exact in reads:
             dist.barrier(_referee())
             with self._impatient(view) if rank == dist.get_rank() else self._refusable():
-                compare_pieces(view.neg(), want.neg())
+                compare_pieces(view.neg(), want.neg(), exact)
         dist.barrier(_referee())
 
     @contextmanager

@@ -38,13 +38,13 @@ def run(program: Program, loner: Loner | None = None) -> None:
         wanted = _function(program, note, note)(plain)
         got = _run_sharded(program, sharded, seen, loner)
         names = _names(program)
+        reads = zip(got, wanted, [not name.startswith("r") for name in names], strict=True)
         if program.lone_write:
             dist.barrier()  # a step that a rank took alone is over
             rank, name = program.lone_write
-            loner.write_then_read(rank, got[names.index(name)], got, wanted)
+            loner.write_then_read(rank, got[names.index(name)], reads)
             return
-        for name, view, want in zip(names, got, wanted, strict=True):
-            is_view = not name.startswith("r")
+        for view, want, is_view in reads:
             despite_a_lone_rank(partial(compare, view, want, geometry=is_view, exact=is_view))
         if program.mode == "grad":
             _loss([view.full_tensor() for view in got]).backward()
