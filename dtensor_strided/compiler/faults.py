@@ -53,6 +53,9 @@ def mend_traced_graphs(patches: Patches) -> None:
     if (handlers := _sympy_handlers())[sympy.Mul] is operator.mul:  # which drops a third factor
         handlers[sympy.Mul] = _nary_product
         patches.callback(handlers.__setitem__, sympy.Mul, operator.mul)
+    if sympy.Pow not in handlers:  # two equal sizes share a symbol, so a stride may be its square
+        handlers[sympy.Pow] = operator.pow
+        patches.callback(handlers.pop, sympy.Pow)
 
 
 def keep_global_geometry(patches: Patches) -> None:

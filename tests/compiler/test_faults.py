@@ -167,6 +167,17 @@ def test_a_dynamic_stride_with_three_factors(world, backend):
 
 
 @on_ranks(2)
+@backends
+def test_a_dynamic_stride_that_is_a_square(world, backend):
+    plain = world.numbered(2, 3, 3).permute(2, 1, 0)
+    x = world.place(plain.permute(2, 1, 0), [Shard(1)]).permute(2, 1, 0).clone().requires_grad_()
+    result = compiled(lambda t: t * 2, backend, dynamic=True)(x)
+    assert_same(result, plain * 2)
+    result.sum().backward()
+    assert_same(x.grad, torch.full_like(plain, 2), geometry=False)
+
+
+@on_ranks(2)
 @pytest.mark.parametrize("placement", [Replicate(), Shard(0)], ids=str)
 def test_an_op_on_fixed_sizes_with_dynamic_strides(world, placement):
     def program(x):
