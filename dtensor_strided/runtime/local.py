@@ -110,6 +110,14 @@ def positions(layout: Layout, device: torch.device) -> torch.Tensor:
     return found.view(-1)
 
 
+def write_changes(local: torch.Tensor, new: torch.Tensor) -> None:
+    """For a `local` that shows an element twice, so that an unchanged copy undoes no write."""
+    old, new = (tensor.unsqueeze(-1).view(torch.uint8) for tensor in (local, new))
+    layout, changed = layout_of(old), (old != new).reshape(-1)
+    memory = old.as_strided((layout.last + 1,), (1,), 0)
+    memory[positions(layout, local.device)[changed]] = new.reshape(-1)[changed]
+
+
 def toggle_flags(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Flips the conjugate and negative bits that `like` has, so that raw values travel."""
     if like.is_conj():

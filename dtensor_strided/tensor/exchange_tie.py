@@ -12,10 +12,11 @@ from ..runtime import specs
 from ..runtime.cache import cached, planned
 from ..runtime.exchange import Transfer, new_buffer, piece_of, plan_for, prepare
 from ..runtime.folding import fold
-from ..runtime.local import LocalArray, each_once, outside_mesh, toggle_flags
+from ..runtime.layouts import layout_of
+from ..runtime.local import LocalArray, each_once, outside_mesh, toggle_flags, write_changes
 from ..runtime.policy import permit
 from ..runtime.specs import Spec
-from ..runtime.tracing import note_plan_by_rank, upkeep
+from ..runtime.tracing import has_values, note_plan_by_rank, upkeep
 from ..sharding.overlap import overlaps
 from ..sharding.plan.loads import Way
 from ..sharding.plan.planner import Plan
@@ -27,6 +28,7 @@ from .roots import Root
 from .tie import READ_ON_ALL, Store, Tie, Write, deferral, fill_new
 
 _WRITE_ON_ALL = "Make the same write on every rank, or write to a clone() of the view."
+_overlaps = cached(overlaps)
 
 
 class ExchangeTie(Tie):
@@ -70,9 +72,9 @@ class ExchangeTie(Tie):
             each_once(self.local).copy_(each_once(values))
 
     def store_for(self, write: Write) -> Store:
-        part = None
-        if self.base_is_root and write.root.tie is not self.base.tie:  # read as another dtype
-            write = write if _stores_each_element_once(self.plan) else addressing(write, self.base)
+        part, is_retyped = None, self.base_is_root and write.root.tie is not self.base.tie
+        if is_retyped and self.crosses_ranks and not _stores_each_element_once(self.plan):
+            write = addressing(write, self.base)
         if self.base_is_root and (root := write.root).tie is self.base.tie:
             offset = write.region.layout.offset
             part = _part(root.spec, root.offset, write.spec, offset, write.is_fill, self.plan)
@@ -82,7 +84,10 @@ class ExchangeTie(Tie):
                 "element lie on different ranks or in different places. clone() it first, or "
                 "write through a part of it that does not overlap."
             )
-        return _Store(self, write, part or _Part(self.plan, True, True), is_whole=not part)
+        if part:
+            return _Store(self, write, part, is_whole=False)
+        is_held_once = self.base_is_root or not _overlaps(specs.concrete(self.extent.layout))
+        return _Store(self, write, _Part(self.plan, True, is_held_once), is_whole=True)
 
 
 class _Part(NamedTuple):
@@ -172,7 +177,13 @@ class _Store(Store):
         if program is not None:
             if not self.is_whole and program.footprints[0].chain:
                 values = fold(program.footprints[0], values, add=False)
-            self._transfer.run([self._raw_base, values], [0])
+            base = self._raw_base
+            if self.is_whole and has_values(base) and _overlaps(layout_of(base)):
+                scratch = base.contiguous()
+                self._transfer.run([scratch, values], [0])
+                write_changes(base, scratch)
+            else:
+                self._transfer.run([base, values], [0])
         if self._is_faithful and self._covers_tie and self._write.overwrites:
             self.tie.mark_filled()
         return self._is_faithful

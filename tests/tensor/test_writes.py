@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -163,6 +164,29 @@ def test_a_part_of_overlapping_windows_is_written_as_another_dtype(world, write)
     write(windows), write(wanted)
     assert_same(x, plain)
     assert_same(windows, wanted)
+
+
+@on_ranks(2, 4)
+@table(
+    "case",
+    {
+        "expanded": (lambda t: t.expand(2, 4, 6), lambda t: t[1, 1:].add_(3)),
+        "expanded and filled": (lambda t: t.expand(2, 4, 6), lambda t: t.fill_(3)),
+        "windows": (lambda t: t.unfold(1, 4, 2), lambda t: t[:, 0].add_(3)),
+        "windows of rows": (lambda t: t.unfold(0, 3, 1).transpose(1, 2), lambda t: t[0].add_(3)),
+    },
+)
+def test_a_write_to_one_copy_of_a_repeated_element_in_another_dtype(world, case):
+    repeat, write = case
+    for dim, transposed in itertools.product((0, 1), (False, True)):
+        plain = world.numbered(4, 6).long()
+        local = world.place(plain, [Shard(dim)]).to_local()
+        local = local.t().contiguous().t() if transposed else local
+        x = DTensor.from_local(local, world.mesh(), [Shard(dim)], shape=(4, 6), stride=(6, 1))
+        halves, wanted = (repeat(t).view(torch.int32) for t in (x, plain))
+        write(halves), write(wanted)
+        assert_same(x, plain)
+        assert_same(halves, wanted)
 
 
 @on_ranks(2)
