@@ -33,6 +33,9 @@ SPECS_EQUAL = Hook(
     "torch.distributed.tensor._dtensor_spec:DTensorSpec._check_equals", "self, other, skip_shapes"
 )
 HASH_SPEC = Hook("torch.distributed.tensor._dtensor_spec:DTensorSpec._hash_impl", "self")
+LOCATE_STRIDED_SHARD = Hook(
+    "torch.distributed.tensor.placement_types:_StridedShard.local_shard_size_and_offset"
+)
 DESCRIBE_TENSOR = Hook(
     "torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor", "self, t, ..."
 )

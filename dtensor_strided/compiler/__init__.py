@@ -1,11 +1,12 @@
 """Makes `torch.compile` agree with eager on DTensor views."""
 
 from .._torch.patches import Patches
-from . import collectives, fake_offsets, graphs, guards, tangents
+from . import collectives, fake_offsets, faults, graphs, guards, tangents
 
 
 def install(patches: Patches) -> None:
     fake_offsets.install(patches)
+    faults.install(patches)
     guards.install(patches)
     tangents.install(patches)
     graphs.install(patches)

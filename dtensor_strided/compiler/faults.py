@@ -1,4 +1,4 @@
-"""Mends faults of torch's compiler, for the length of one compilation."""
+"""Mends faults of torch's compiler, most of them for the length of one compilation."""
 
 import math
 import operator
@@ -18,6 +18,7 @@ from .._torch import compiler as hooks
 from .._torch.compiler import _sympy_handlers, is_non_overlapping_and_dense_or_false
 from .._torch.core import FunctionalTensor
 from .._torch.patches import Op, Patches
+from ..runtime.tracing import without_new_symbols
 
 aten = torch.ops.aten
 
@@ -40,6 +41,16 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "_nary_sym_min": torch.sym_min,
     "_nary_product": operator.mul,
 }
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(hooks.LOCATE_STRIDED_SHARD, _without_binding_offsets)
+
+
+def _without_binding_offsets(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch lists a strided shard's offsets to plan an op, and dynamo takes each for a result."""
+    with without_new_symbols():
+        return stock(*args, **kwargs)
 
 
 def mend_plain_as_strided(patches: Patches) -> None:

@@ -225,8 +225,7 @@ class _Writer:
         options += [f"{name}.mul_(-2)", f"{name}.neg_()"]
         if not self.tracked:  # autograd refuses a write to what `to_local` gives
             options += [f"local({name}).mul_(-3)"] * 2 + [f"rewrapped({name}).mul_(-3)"]
-        if not compiled or len(self.program.mesh) == 1:  # torch cannot trace it for strided shards
-            options += [f"{name}.copy_({name} * 3)"]
+        options += [f"{name}.copy_({name} * 3)"]
         if "Partial()" not in self.program.placements:
             options += [f"{name}.add_({k})"] * 2
             if not self.tracked:

@@ -198,3 +198,16 @@ def test_flattening_a_transposed_piece_across_a_dim_of_one(world, dynamic):
     program = lambda t: t.view(-1).add_(7) * 2
     assert_same(compiled(program, dynamic=dynamic)(x), program(plain))
     assert_same(x, plain)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("width", [5, 6])
+def test_ops_on_a_strided_shard(world, dynamic, width):
+    def program(x):
+        flat = (x + 1).view(-1)
+        flat.copy_(flat * 3)
+        return flat.neg(), flat * flat, flat.cumsum(0)
+
+    plain, placements = world.numbered(4, width).requires_grad_(), [Replicate(), Shard(1)]
+    check(world, compiled(program, dynamic=dynamic), program, plain, placements, world.mesh(1, 2))
