@@ -45,8 +45,8 @@ class LocalArray:
     def view(self, layout: Layout, writable: bool = True) -> torch.Tensor | None:
         """The elements at `layout` as a view, if the real strides allow one."""
         local = self._working
-        if 0 in layout.size:
-            return local.new_empty_strided(layout.size, layout.stride)
+        if 0 in layout.size:  # The flags decide which ops torch runs, so all ranks need them.
+            return toggle_flags(local.new_empty_strided(layout.size, layout.stride), local)
         if self.start is not None:
             return local.as_strided(layout.size, layout.stride, self.start + layout.offset)
         ops = WRITABLE_WHEN_TRACED if writable and is_functional(local) else ALL

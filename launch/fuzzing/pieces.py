@@ -22,6 +22,8 @@ _PLACEMENTS = {
 def compare(view: DTensor, want: torch.Tensor, geometry: bool, exact: bool = True) -> None:
     """A collective, if `view` is Partial or out of date."""
     assert view.shape == want.shape, f"size {view.shape}, expected {want.shape}"
+    if geometry:
+        assert (view.is_conj(), view.is_neg()) == (want.is_conj(), want.is_neg()), "flags differ"
     if geometry and want.numel():
         dims = zip(want.shape, view.stride(), want.stride(), strict=True)
         assert all(n == 1 or a == b for n, a, b in dims), (

@@ -163,6 +163,28 @@ def test_reinterpreting_views_read_and_write(world, view):
         assert_same(x, plain)
 
 
+@on_ranks(3)
+@table("flagged", {"conj": lambda t: t.conj(), "neg": lambda t: t.conj().imag})
+@table(
+    "view",
+    {
+        "exchanged": lambda t: t[0, 3:4],
+        "of an exchange": lambda t: t.flatten()[2:18:4].split(1)[0],
+        "local": lambda t: t.as_strided((2, 2), t.stride()),
+    },
+)
+def test_a_rank_with_an_empty_piece_keeps_the_flags_and_joins_in_writes(world, flagged, view):
+    for dim in (0, 1):
+        plain = world.numbered(5, 4, dtype=torch.complex64) * (1 + 2j)
+        x = world.place(plain, [Shard(dim)])
+        with ds.enable(keep_sharded=True):
+            got, want = view(flagged(x)), view(flagged(plain))
+            assert (got.is_conj(), got.is_neg()) == (want.is_conj(), want.is_neg())
+            for tensor in (got, want):
+                torch.add(tensor, 2, out=tensor).mul_(3)
+            assert_same(x, plain)
+
+
 @on_ranks(2)
 def test_the_bits_of_a_partial_sum_are_those_of_its_total(world):
     plain = world.numbered(4, 4)
