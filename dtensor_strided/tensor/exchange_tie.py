@@ -146,6 +146,8 @@ def _fetch(ties: Sequence[ExchangeTie], transfer: Transfer) -> None:
 
 
 class _Store(Store):
+    tie: ExchangeTie
+
     def __init__(self, tie: ExchangeTie, write: Write, part: _Part, is_whole: bool) -> None:
         self.tie, self.is_whole, self._write = tie, is_whole, write
         self._plan, self._covers_tie, is_held_once = part
@@ -162,7 +164,10 @@ class _Store(Store):
         spec, like = self._base.spec, self._base.local
         if self.tie.was_filled:
             action = f"writing through a view of size {self._plan.request.destination.size}"
-            self._transfer.confirm(spec, like, self.tie.identity, action, _WRITE_ON_ALL)
+            serial, writes = self.tie.identity
+            if not set(self._transfer.mesh_dims) <= set(self.tie.plan.fetch_dims):
+                serial = ()  # these ranks fetched in different groups, and each has its own count
+            self._transfer.confirm(spec, like, (serial, writes), action, _WRITE_ON_ALL)
         else:  # it was taken for this very write, so every rank is here
             self._transfer.begin(spec, like)
 

@@ -52,7 +52,7 @@ class Write(NamedTuple):
 
 class Tie(ABC):
     counter: torch.Tensor | None = None  # the version counter of what `to_local()` hands out
-    serial: Serial = ()  # of the exchange that first filled it, which is the same on all ranks
+    serial: Serial = ()  # of the exchange that first filled it; equal on the ranks that took part
     was_filled = False
     local: torch.Tensor
 

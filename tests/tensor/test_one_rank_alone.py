@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Partial, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_strided as ds
+from dtensor_strided.ops import serving
 from dtensor_strided.runtime import meeting
 from tests.harness import Collectives, assert_same, on_ranks
 
@@ -128,6 +129,20 @@ def test_a_write_through_a_sharded_view_on_one_rank_changes_nothing(world, impat
     dist.barrier()
     assert_same(shifted, plain[1:])
     assert_same(x, plain)
+
+
+@on_ranks(4)
+def test_work_in_one_column_of_a_mesh_does_not_part_the_columns(world):
+    mesh, plain = world.mesh(2, 2), world.numbered(4, 4, 4)
+    x = world.place(plain, [Shard(0), Replicate()], mesh)
+    if mesh.get_local_rank(1) == 0:
+        y, _ = pair(world, DeviceMesh.from_group(mesh.get_group(0), world.device))
+        view = y[2:6]
+        y.add_(1), view.clone()
+    rows = serving.rearranged(x, (Replicate(), Shard(0)))  # fetched down, and stored across
+    assert (rows._tie.plan.fetch_dims, rows._tie.plan.store_dims) == ((0,), (1,))
+    rows.mul_(3)
+    assert_same(x, plain * 3)
 
 
 @on_ranks(2)
