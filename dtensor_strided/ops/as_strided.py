@@ -1,6 +1,7 @@
 """`as_strided`: a request by address, served from the root wherever that is dense."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +72,7 @@ def plan_strided(source: DTensor, target: Layout) -> tuple[Root, StridedPlan]:
     held = specs.concrete(root.layout)
     check_masks(source._spec, target.shifted(-specs.concrete(offset_of(source))))
     check_bounds(target, held, source.element_size())
-    if not held.is_dense or tie_of(source) is not root.tie:
+    if not held.is_dense or _was_exchanged(source, root):
         if located := locate_in_dense(specs.concrete(global_layout(source)), target):
             base = stand_in(source, located[0])
             plan = _plan(base.spec, 0, located[1], target)
@@ -87,6 +88,13 @@ def plan_strided(source: DTensor, target: Layout) -> tuple[Root, StridedPlan]:
             "was made of."
         )
     return root, _plan(root.spec, held.offset, target, target)
+
+
+def _was_exchanged(source: DTensor, root: Root) -> bool:
+    """The same on every rank. A tie that crosses no ranks may be on some of them only."""
+    tie = tie_of(source)
+    links = takewhile(lambda link: link is not root.tie, tie.lineage() if tie else ())
+    return any(link.crosses_ranks for link in links)
 
 
 @planned

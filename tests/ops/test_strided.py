@@ -119,6 +119,16 @@ def test_local_strides_need_not_follow_global_ones(world):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("start", range(11))
+def test_ranks_plan_alike_when_only_one_had_to_copy_the_source(world, start):
+    plain = world.numbered(2, 6)
+    local = plain.chunk(2, 1)[world.rank]  # with gaps, so it cannot be flattened where it lies
+    local = local.contiguous() if world.rank else local
+    x = DTensor.from_local(local, world.mesh(), [Shard(1)], shape=(2, 6), stride=(6, 1))
+    assert_same(x.view(-1).as_strided((2,), (1,), start), plain.view(-1)[start : start + 2])
+
+
+@on_ranks(2)
 def test_a_root_with_gaps_serves_what_it_holds(world):
     plain = world.numbered(8, 6)[:, :4]
     x = DTensor.from_local(plain.chunk(2)[world.rank], world.mesh(), [Shard(0)])
