@@ -54,6 +54,7 @@ def _version_of(piece: torch.Tensor) -> int:
 
 
 def _pass_on_if_written(view: DTensor, piece: torch.Tensor, version: int) -> None:
-    if piece._version != version:
+    # Once a write is functionalized, the local strides may allow a true view after all.
+    if piece._version != version and tie_of(view):
         with DisableTorchFunctionSubclass():
             pass_on(view)

@@ -69,3 +69,16 @@ def test_an_input_may_be_another_root_over_the_same_memory(world, backend):
             assert_same(double(rewrapped(take(x))), take(plain).mul_(2) + 1)
             assert_same(x, plain)
             assert_same(held, plain[1:5])
+
+
+@on_ranks(2)
+def test_a_copy_that_an_earlier_write_makes_needless(world):
+    def program(x):
+        local(x.mul_(-2).view(-1)).mul_(-3)
+
+    plain = world.numbered(4, 3)
+    with_gaps = plain.new_zeros(2, 4)[:, 1:].copy_(plain.chunk(2)[world.rank])
+    x = DTensor.from_local(with_gaps, world.mesh(), [Shard(0)], shape=(4, 3), stride=(3, 1))
+    with ds.enable(keep_sharded=True):
+        compiled(program)(x), program(plain)
+    assert_same(x, plain)
