@@ -93,6 +93,7 @@ class Tie(ABC):
     @property
     def identity(self) -> tuple[Serial, int]:
         """Equal on ranks that mean the same view, at the same point of their program."""
+        self.ledger.look_for_unseen_writes()  # which some ranks may have counted already
         return self.serial, self._writes
 
     def join_stream(self) -> None:

@@ -221,3 +221,16 @@ def test_a_second_root_over_a_view_with_an_empty_piece(world, mode):
         assert element.full_tensor() == 5
         x.add_(1)
         assert element.full_tensor() == 6
+
+
+@on_ranks(2)
+def test_ranks_count_a_local_write_alike_when_only_one_had_to_copy_its_view(world):
+    plain = world.numbered(4, 3)
+    local = plain.chunk(2)[world.rank].clone()
+    local = local if world.rank else local.t().contiguous().t()
+    x = DTensor.from_local(local, world.mesh(), [Shard(0)], shape=(4, 3), stride=(3, 1))
+    flat, held = x.view(-1), x[:, 1:].unfold(0, 3, 1)
+    flat.to_local().mul_(-3), plain.mul_(-3)
+    held[...] = plain[:, 1:] = 7
+    assert_same(x, plain)
+    assert_same(held, plain[:, 1:].unfold(0, 3, 1))
