@@ -67,8 +67,9 @@ def _settling_apply(holder: Any) -> Any:
     @untraced
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         for arg in args:
-            if type(arg) is TiedDTensor:
-                settle_autograd(arg)
+            if type(arg) is TiedDTensor and torch.is_grad_enabled():
+                settle_autograd([each for each in args if isinstance(each, torch.Tensor)])
+                break
         return super(holder, cls).apply(*args, **kwargs)
 
     return classmethod(apply)

@@ -125,7 +125,8 @@ class TiedDTensor(DTensor):
                 return read() if for_torch else hand_out(self, read)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        settle_autograd(self)
+        if torch.is_grad_enabled():
+            settle_autograd(self)
         current_local(self)
         return super().redistribute(*args, **kwargs)
 
@@ -208,10 +209,15 @@ def alias_of(source: DTensor) -> DTensor:
 
 
 def settle_autograd(tree: Any) -> None:
-    """Lets autograd replay the views in `tree` now, while that is known to need no values."""
-    for tensor in tied_in(tree):
-        with deferred(), suppress(RuntimeError):  # if autograd refuses the view, using it says so
-            _ = tensor.grad_fn
+    """Lets autograd replay the views in `tree` now, while that is known to need no values.
+
+    Call it only where autograd is about to replay them all. The order of replays is the order of
+    the backward pass, which must be that of ranks that hold true views in place of tied ones.
+    """
+    for tensor in _pytree.tree_leaves(tree):
+        if isinstance(tensor, torch.Tensor):
+            with deferred(), suppress(RuntimeError):  # if autograd refuses it, using it says so
+                _ = tensor.grad_fn
 
 
 def _with_own_function(types: tuple[type, ...]) -> tuple[Any, ...]:

@@ -61,6 +61,53 @@ def test_ranks_agree_after_one_of_them_replayed_the_view(world):
     assert_same(doubled, want * 2, geometry=False)
 
 
+def dense_on_rank_1_alone(world, plain, mesh):
+    local = plain.chunk(2, 1)[world.rank].contiguous()
+    local = local if world.rank else local.t().contiguous().t()
+    placements = [Shard(1)] * mesh.ndim
+    return DTensor.from_local(local, mesh, placements, shape=plain.shape, stride=plain.stride())
+
+
+class First(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, first, second: first.clone())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("grad_enabled", [False, True])
+def test_views_are_replayed_in_one_order_whether_or_not_a_rank_copied_them(world, grad_enabled):
+    def flat_is_replayed_last(x):
+        x = x.requires_grad_() * 1
+        flipped, flat = x.t(), x.view(-1)
+        x.neg_()
+        with torch.set_grad_enabled(grad_enabled):
+            First.apply(flipped, flat)
+        return flipped.grad_fn._sequence_nr() < flat.grad_fn._sequence_nr()
+
+    plain = world.numbered(3, 8)
+    x = dense_on_rank_1_alone(world, plain, world.mesh())
+    assert flat_is_replayed_last(x) == flat_is_replayed_last(plain)
+
+
+@on_ranks(2)
+def test_a_read_without_gradients_does_not_reorder_the_backward_pass(world):
+    def gradient(leaf, whole):
+        x = leaf.requires_grad_() * 1
+        flat = x.view(-1)
+        views = [x, flat, flat.unsqueeze(0), x.view(-1), flat.view(6, 4)]
+        flat.neg_()
+        with torch.no_grad():
+            for view in views:
+                whole(view)
+        sum(whole(view).pow(at + 1).sum() for at, view in enumerate(views)).backward()
+        return leaf.grad
+
+    plain = world.numbered(3, 8)
+    x = dense_on_rank_1_alone(world, plain, world.mesh(1, 2))
+    with ds.enable(keep_sharded=True):
+        got = gradient(x, lambda view: view.full_tensor()).full_tensor()
+    assert torch.equal(got, gradient(plain, lambda view: view))
+
+
 @on_ranks(2)
 def test_it_is_a_dtensor_to_everything_else(world):
     x, rows, want = out_of_date(world)
