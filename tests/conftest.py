@@ -16,11 +16,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# Besides those that are marked. Most of their time goes to compiling, or to more of the same cases.
+# Besides those that are marked. Most of their time goes to compiling, to starting scripts, or to
+# more of the same cases.
 SLOW = re.compile(
     r"::.*inductor"
     r"|compiler/test_(collectives|dynamic|faults|inputs|neighbours)\.py"
-    r"|test_(random_programs|elementwise_losses_of|replicated_operands_are)\w*\[[24]ranks"
+    r"|tests/test_(docs|examples)\.py"
+    r"|test_(random_programs|elementwise_losses_of|pytorchs_own_samples|every_rank_receives_the)"
+    r"|test_replicated_operands_are\w*\[[24]ranks"
     r"|test_scheduling\.py.*random_copies"
 )
 
