@@ -8,6 +8,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, Source, TensorProperty, TensorPropertySource
 from torch._dynamo.variables.constant import ConstantVariable
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.descriptors import AOTOutput
 from torch._functorch.partitioners import _is_tangent
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.proxy_tensor import _sympy_handlers
@@ -51,6 +52,9 @@ PROCESS_TANGENT = Hook(
     f"{_AOT}.runtime_wrappers:AOTDispatchAutograd.process_runtime_tangent", "x, meta, ..."
 )
 DESCRIBE_SUBCLASS = Hook(f"{_AOT}.subclass_utils:create_subclass_metadata", "a, ...")
+FLATTEN_SUBCLASSES = Hook(
+    f"{_AOT}.graph_capture_wrappers:unwrap_tensor_subclasses", "wrapped_args, ..."
+)
 CAPTURE_JOINT_GRAPH = Hook(f"{_AOT}.graph_compile:aot_dispatch_autograd_graph")
 CAPTURE_FORWARD_GRAPH = Hook(f"{_AOT}.graph_compile:aot_dispatch_base_graph")
 IS_NOT_COLLECTIVE = Hook(f"{_PARTITIONERS}:is_not_collective", "node")

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._torch import compiler as hooks
-from .._torch.compiler import _sympy_handlers, is_non_overlapping_and_dense_or_false
+from .._torch.compiler import AOTOutput, _sympy_handlers, is_non_overlapping_and_dense_or_false
 from .._torch.core import FunctionalTensor
 from .._torch.patches import Op, Patches
 from ..runtime.tracing import without_new_symbols
@@ -71,6 +71,7 @@ def mend_traced_graphs(patches: Patches) -> None:
 
 def keep_global_geometry(patches: Patches) -> None:
     patches.wrap(hooks.DESCRIBE_SUBCLASS, _never_from_local)
+    patches.wrap(hooks.FLATTEN_SUBCLASSES, _without_local_geometry)
 
 
 def _never_from_local(stock: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +83,20 @@ def _never_from_local(stock: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any
     if isinstance(tensor, DTensor):
         description.outer_size_from_attr = description.outer_stride_from_attr = None
     return description, end
+
+
+def _without_local_geometry(stock: Any, values: Any, labels: Any, **options: Any) -> Any:
+    """Torch 2.16 also returns an output's symbolic local sizes and strides, which it never reads.
+
+    It counts them in one trace and emits them in another. The stride of a dim of size 1 may be
+    symbolic in just one of the two, and every later output is then taken for its neighbour.
+    """
+    flat, flat_labels = stock(values, labels, **options)
+    dtensors = [at for v, at in zip(values, labels, strict=True) if isinstance(v, DTensor)]
+    outputs = {id(at) for at in dtensors if isinstance(at, AOTOutput)}
+    parts = {id(at) for at in flat_labels if id(getattr(at, "base", None)) in outputs}
+    kept = [i for i, at in enumerate(flat_labels) if id(getattr(at, "base", None)) not in parts]
+    return [flat[i] for i in kept], [flat_labels[i] for i in kept]
 
 
 def _nary_product(*factors: Any) -> Any:

@@ -100,3 +100,19 @@ def test_symbolic_bounds_on_empty_shards(world):
 
     function = partial(compiled(program, dynamic=True), columns=slice(0, 5, 1))
     check(world, function, program, world.numbered(2, 8).requires_grad_(), [Shard(0)])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("size", "take"),
+    [((2, 7, 4), lambda t: t.permute(1, 2, 0)), ((8,), lambda t: t.unfold(0, 2, 2).view(2, 2, 2))],
+    ids=["permuted", "windows"],
+)
+def test_an_output_written_through_a_view_with_a_local_dim_of_one(world, size, take):
+    def program(x):
+        y = x + 1
+        take(y).mul_(2)
+        return (y,)
+
+    plain = world.numbered(*size).requires_grad_()
+    check(world, compiled(program, dynamic=True), program, plain, [Shard(0)])
