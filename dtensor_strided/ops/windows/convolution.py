@@ -14,6 +14,7 @@ from ..._torch.patches import Handler, Op
 from ...runtime import specs
 from ...runtime.specs import Placements, Spec
 from ...sharding.plan.halos import Window
+from . import wide_padding
 from .calls import Call, memory_format_of, rehearse, serve, shortened
 from .pieces import Halo, Passage, Result
 from .placing import (
@@ -55,12 +56,16 @@ class _Backward(NamedTuple):
     input: Passage
     filters: Passage
     arguments: tuple[Any, ...] | None
+    is_padded_widely: bool
     results: tuple[Result | None, ...]
 
     def run(self, op: Op, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> Any:
         grad = self.grad.redistribute(grad)
         operands = self.grad.fetch(grad), self.input.take(x), self.filters.take(weight)
-        found = [None] * 3 if self.arguments is None else list(op(*operands, *self.arguments))
+        kernel = wide_padding.backward if self.is_padded_widely else op
+        found: list[torch.Tensor | None] = [None] * 3
+        if self.arguments is not None:
+            found = list(kernel(*operands, *self.arguments))
         if self.grad_alone is not None:
             own = self.grad_alone.fetch(grad)
             found[2] = own.sum([0, *range(2, own.ndim)]) if own.numel() else None
@@ -115,12 +120,14 @@ def _plan_backward(call: Call) -> _Backward:
             output_mask=(*mask[:2], mask[2] and not sums_bias),
             **changes,
         )
+    is_wide = any(2 * frame.padding > _extents(call)[dim - 2] for dim, frame in halo.frames.items())
     return _Backward(
         passage,
         Passage.of(passage.spec, outputs, x_format) if sums_bias else None,
         Passage.of(x, inputs, x_format),
         Passage.of(weight, weights, weight_format),
         arguments,
+        is_wide and mask[1] and x.mesh.device_type == "cpu",
         tuple(
             as_stock_on_single_ranks(results[at], call, at) if mask[at] else None for at in range(3)
         ),
@@ -160,7 +167,7 @@ def _summed(operand: Placement, output: Placement) -> Placement:
 def _geometry(
     call: Call, size: Sequence[int], own: Result, fetches_input: bool
 ) -> tuple[Halo, Mapping[str, Any]]:
-    """The halo that a rank needs for its piece of `own`, and the kernel's paddings for that."""
+    """The halo that a rank needs for its piece of `own`, and the kernel's geometry for that."""
     x, dims, transposed = call.named["input"], len(size) - 2, call.named["transposed"]
     lengths, counts = (size, x.shape) if transposed else (x.shape, size)
     stride, padding = call.each_dim("stride", dims), call.each_dim("padding", dims)
@@ -178,7 +185,8 @@ def _geometry(
             padding[at] = frames[dim].padding
             spare = (len(ranges[dim]) + 2 * padding[at] - window.extent) % window.stride
             output_padding[at] = spare if transposed and fetches_input else 0
-    return Halo(reaches, frames, True), {"padding": padding, "output_padding": output_padding}
+    changes = {"stride": stride, "padding": padding, "dilation": call.each_dim("dilation", dims)}
+    return Halo(reaches, frames, True), changes | {"output_padding": output_padding}
 
 
 def _extents(call: Call) -> list[int]:

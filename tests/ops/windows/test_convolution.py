@@ -1,5 +1,6 @@
 """Convolution is right under any placements, and over a sharded spatial dim moves only a halo."""
 
+import itertools
 import random
 import warnings
 from functools import partial
@@ -77,6 +78,41 @@ def test_any_arguments_under_any_placements(world, dtype, count):
                 incoming=incoming,
                 tolerance=tolerance,
             )
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("needs_input", [True, False])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (7, 2)])
+def test_a_weights_gradient_is_padded_as_fast_kernels_need(world, kernel, stride, needs_input):
+    if world.device != "cpu":
+        pytest.skip("only the CPU's kernels need it")
+    plains = randn(world, 1, 2, 25, 9), randn(world, 3, 2, kernel, kernel).requires_grad_()
+    x = world.place(plains[0].requires_grad_(needs_input), [Shard(2)])
+    weight = world.place(plains[1], [Replicate()])
+    convolve = partial(F.conv2d, stride=stride, padding=kernel // 2)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        convolve(x, weight).square().sum().backward()
+    convolve(*plains).square().sum().backward()
+    assert_close(weight.grad, plains[1].grad)
+    if needs_input:
+        assert_close(x.grad, plains[0].grad)
+    calls = [event for event in profile.events() if event.name == "aten::convolution_backward"]
+    local = [call.concrete_inputs for call in calls if call.input_shapes[1][2] != 25]
+    paddings = [arguments[5] for arguments in local if arguments[10][1]]
+    assert len(paddings) == 1
+    assert max(paddings[0]) <= kernel // 2
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_every_cpu_kernel_gives_the_gradients_behind_a_halo(world, dtype):
+    for dims, groups, stride in itertools.product((1, 2, 3), (1, 2, 4), (1, 2)):
+        sizes = (2, 4, 7, *[4] * (dims - 1)), (8, 4 // groups, *[3] * dims), (8,)
+        plains = [randn(world, *size, dtype=dtype) / 4 for size in sizes]
+        options = {"stride": stride, "padding": 1, "groups": groups}
+        function = partial(getattr(F, f"conv{dims}d"), **options)
+        tolerance = 1e-4 if dtype == torch.float32 else 16 * torch.finfo(dtype).eps
+        compare(world, function, plains, [[Shard(2)]], label=function, tolerance=tolerance)
 
 
 @on_ranks(4)
