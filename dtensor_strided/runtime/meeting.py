@@ -5,7 +5,8 @@ and the rank that completes the count writes the verdict. A rank that gives up, 
 another subject, writes the verdict instead. Only the first verdict stands, so all ranks read one.
 
 A compiled graph comes to no meeting. So a rank that traces an exchange vouches for what a first
-exchange would compare, and the ranks that run it eagerly do not wait for that rank.
+exchange would compare, and the ranks that run it eagerly do not wait for that rank. Ranks that
+compile leave their settings in the store instead, where those that come later compare them.
 """
 
 import hashlib
@@ -53,6 +54,7 @@ class Meeting:
         self._litter: list[tuple[int, list[str]]] = []  # keys to delete, by their meeting's number
         self._is_fake = dist.get_backend(groups[0]) == "fake"  # there are no other ranks to meet
         self._settings: Settings | None = None  # as last confirmed
+        self._used: set[str] = set()  # all settings that were confirmed or compiled with
         self._orders: Orders = frozenset()  # that were confirmed
         self._vouched: set[str] = set()
         self._exchanges: dict[int, int] = {}  # how many of each kind, since the last agreement
@@ -68,6 +70,7 @@ class Meeting:
                 action = f"making its first exchange with {_shared(now)}"
                 self.confirm("settings", action, _SAME_SETTINGS)
             self._settings = now
+            self._used.add(_shared(now))
         if not orders <= self._orders:  # messages are packed in the order of their source's memory
             for order in sorted(orders - self._orders):
                 action = f"making its first exchange with dims in the order {order}"
@@ -78,9 +81,13 @@ class Meeting:
         return self._last_agreed, kind, count
 
     def trace_exchange(self, orders: Orders) -> None:
-        if not self._is_fake:
-            for subject in ("settings", *orders):
-                self._vouch(_subject_digest(subject))
+        if self._is_fake:
+            return
+        if torch.compiler.is_compiling() and (mine := _shared(settings())) not in self._used:
+            self._compare_with_first(mine)
+            self._used.add(mine)
+        for subject in ("settings", *orders):
+            self._vouch(_subject_digest(subject))
 
     def confirm(self, subject: object, action: str, remedy: str) -> None:
         """Returns once every rank has come with an equal `subject`, and raises if they will not."""
@@ -155,6 +162,18 @@ class Meeting:
                 break
             time.sleep(min(waited / 8, _LONGEST_NAP) + len(self._ranks) * 1e-5)
         return verdict
+
+    def _compare_with_first(self, mine: str) -> None:
+        """It waits for nobody, since an eager rank may be held up by an earlier collective."""
+        key, rank = f"settings {len(self._used)}", dist.get_rank()
+        first, _, theirs = (
+            self._store.compare_set(key, "", f"{rank} {mine}").decode().partition(" ")
+        )
+        if theirs != mine:
+            raise StridedError(
+                f"rank {rank} is compiling its first exchange with {mine}, but rank {first} "
+                f"compiled it with {theirs}. {_SAME_SETTINGS}"
+            )
 
     def _vouch(self, digest: str) -> None:
         if digest not in self._vouched:

@@ -215,6 +215,25 @@ def test_different_settings_are_found_at_the_first_exchange(world, odd):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("is_first_use", [True, False])
+def test_different_settings_are_found_when_the_exchange_is_only_compiled(world, is_first_use):
+    x, plain = pair(world, DeviceMesh.from_group(dist.new_group(), world.device))
+    function = lambda t: t[1:] * 2
+    if not is_first_use:
+        with ds.enable(domain_parallel=True):
+            assert_same(function(x), function(plain))
+    traced_only = torch.compile(function, backend=lambda graph, _: lambda *_: (None,))
+    with ds.enable(keep_sharded=bool(world.rank)):
+        if world.rank == 0:
+            traced_only(x)
+        dist.barrier()
+        if world.rank == 1:
+            with pytest.raises(RuntimeError, match=r"keep_sharded=True.*rank 0.*same arguments"):
+                traced_only(x)
+    assert_same(torch.compile(function, backend="aot_eager")(x), function(plain))
+
+
+@on_ranks(2)
 def test_a_fresh_view_never_visits_the_store_and_old_keys_are_deleted(world, monkeypatch):
     x, plain = pair(world)
     view, store = x[2:6], dist.distributed_c10d._get_default_store()
