@@ -50,9 +50,7 @@ def _trace(
     depth, calls, start = mode.call_depth, _open.calls, len(mode.operators)
     try:
         mode.call_depth, _open.calls = depth + bool(outer), (*calls, (mode, op))
-        stock(
-            mode, op, untied_types(types), args, kwargs
-        )  # records the call, and declines to run it
+        stock(mode, op, untied_types(types), args, kwargs)  # records it, and declines to run it
         result = _run_under(mode, op, args, kwargs or {})
         _record_result(mode, result, start)
         return result

@@ -109,14 +109,13 @@ def _distance(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 @untraced
 def _each(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Torch's rule for a list is that for each of its tensors, with the same fault."""
-    tensors = args[0]
+    tensors, call = args[0], Call(op, args, kwargs)
     is_norm = op is aten._foreach_norm.Scalar
-    is_sum = is_norm and 0 <= Call(op, args, kwargs).get("ord", 2) < math.inf
+    is_sum = is_norm and 0 <= call.get("ord", 2) < math.inf
     if is_sum or not (settings().domain_parallel or any(map(_is_hollow, tensors))):
         return settle(run_stock(op, args, kwargs))
     if not is_norm:
         return [tensor.max() for tensor in tensors]
-    call = Call(op, args, kwargs)
     return [torch.linalg.vector_norm(t, call["ord"], dtype=call["dtype"]) for t in tensors]
 
 
