@@ -19,6 +19,7 @@ from benchmarks import (
     memory,
     planning,
     refresh,
+    stencil,
     views,
 )
 from benchmarks.report import Options
@@ -29,6 +30,7 @@ BENCHMARKS = {
     for module in (
         views,
         exchange,
+        stencil,
         refresh,
         planning,
         backward,

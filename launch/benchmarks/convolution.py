@@ -19,6 +19,7 @@ from .timing import Contender, best_times
 
 CHANNELS, WIDTH = 16, 256
 ROW_BYTES = CHANNELS * WIDTH * 4
+ROUNDS = 30  # enough for each way to meet a moment when both ranks run undisturbed
 OURS, BY_HAND = "dtensor_strided", "by hand"
 enabled = partial(ds.enable, domain_parallel=True)
 
@@ -32,9 +33,8 @@ def run(options: Options) -> str:
     sizes = (MIB,) if options.quick else (8 * MIB, 80 * MIB)
     times, device = [], options.device
     for size in sizes:
-        best = on_ranks(2, time_both, size // ROW_BYTES, 1 if options.quick else 6, device=device)[
-            0
-        ]
+        rounds = 1 if options.quick else ROUNDS
+        best, _ = on_ranks(2, time_both, size // ROW_BYTES, rounds, device=device)
         ours, theirs = best[OURS], best[BY_HAND]
         times.append([amount(size), duration(ours), duration(theirs), ratio(ours, theirs)])
     costs = []
