@@ -62,7 +62,8 @@ class _Backward(NamedTuple):
     def run(self, op: Op, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> Any:
         grad = self.grad.redistribute(grad)
         operands = self.grad.fetch(grad), self.input.take(x), self.filters.take(weight)
-        kernel = wide_padding.backward if self.is_padded_widely else op
+        is_slow = self.is_padded_widely and wide_padding.is_on_onednn(operands[1])
+        kernel = wide_padding.backward if is_slow else op
         found: list[torch.Tensor | None] = [None] * 3
         if self.arguments is not None:
             found = list(kernel(*operands, *self.arguments))
@@ -127,7 +128,7 @@ def _plan_backward(call: Call) -> _Backward:
         Passage.of(x, inputs, x_format),
         Passage.of(weight, weights, weight_format),
         arguments,
-        is_wide and mask[1] and x.mesh.device_type == "cpu",
+        is_wide and mask[1] and not call.named["transposed"],
         tuple(
             as_stock_on_single_ranks(results[at], call, at) if mask[at] else None for at in range(3)
         ),

@@ -1,7 +1,7 @@
 """Convolution's backward kernel, for a padding of more than half of the window.
 
-A halo gives it such a padding. The CPU's fast kernels for the weight's gradient refuse that, and
-the others take up to three times as long. So the same sums are asked for in another way.
+A halo gives it such a padding. oneDNN's fast kernels for the weight's gradient refuse that, and
+its others take up to three times as long. So the same sums are asked for in another way.
 """
 
 from typing import Any
@@ -11,6 +11,12 @@ import torch
 from .pieces import pad, widths
 
 _kernel = torch.ops.aten.convolution_backward.default
+
+
+def is_on_onednn(x: torch.Tensor) -> bool:
+    """Torch's other kernels gain nothing, and would unfold the gradient instead of the input."""
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(is_on) and x.is_cpu and x.dtype == torch.float32
 
 
 def backward(

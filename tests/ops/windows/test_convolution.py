@@ -86,9 +86,10 @@ def test_any_arguments_under_any_placements(world, dtype, count):
 def test_a_weights_gradient_is_padded_as_fast_kernels_need(world, kernel, stride, needs_input):
     if world.device != "cpu":
         pytest.skip("only the CPU's kernels need it")
-    plains = randn(world, 1, 2, 25, 9), randn(world, 3, 2, kernel, kernel).requires_grad_()
+    sizes = (1, 2, 25, 9), (3, 2, kernel, kernel)
+    plains = [randn(world, *size, dtype=torch.float32).round() for size in sizes]  # sums are exact
     x = world.place(plains[0].requires_grad_(needs_input), [Shard(2)])
-    weight = world.place(plains[1], [Replicate()])
+    weight = world.place(plains[1].requires_grad_(), [Replicate()])
     convolve = partial(F.conv2d, stride=stride, padding=kernel // 2)
     with torch.profiler.profile(record_shapes=True) as profile:
         convolve(x, weight).square().sum().backward()
@@ -101,6 +102,18 @@ def test_a_weights_gradient_is_padded_as_fast_kernels_need(world, kernel, stride
     paddings = [arguments[5] for arguments in local if arguments[10][1]]
     assert len(paddings) == 1
     assert max(paddings[0]) <= kernel // 2
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("dtype", "onednn"), [(torch.float64, True), (torch.float32, False)])
+def test_kernels_that_unfold_keep_to_the_inputs_channels(world, monkeypatch, dtype, onednn):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    x = world.place(randn(world, 1, 2, 25, 9, dtype=dtype), [Shard(2)])
+    weight = world.place(randn(world, 16, 2, 3, 3, dtype=dtype), [Replicate()]).requires_grad_()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        F.conv2d(x, weight, padding=1).sum().backward()
+    calls = [event for event in profile.events() if event.name == "aten::convolution_backward"]
+    assert [call.concrete_inputs[7] for call in calls] == [False, False]  # neither is transposed
 
 
 @on_ranks(2)
