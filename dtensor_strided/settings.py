@@ -1,5 +1,6 @@
 """The options that `enable()` was given."""
 
+import zlib
 from typing import Literal, NamedTuple
 
 Communication = Literal["allow", "warn", "raise"]
@@ -11,11 +12,24 @@ class Settings(NamedTuple):
     plain_tensors: bool = False
     domain_parallel: bool = False
 
+    @property
+    def shared(self) -> str:
+        """Those that change what is sent, and so must be equal on all ranks."""
+        refuses = ', communication="raise"' * (self.communication == "raise")
+        return f"keep_sharded={self.keep_sharded}, domain_parallel={self.domain_parallel}{refuses}"
+
 
 class _State:
     current: Settings | None = None  # None while disabled
     # Stands for a time in which every write is seen. disable() ends one, and so does a CUDA graph.
     period: object = None
+    history = 0  # a checksum of the shared settings that came before the current ones
+
+    def change_to(self, wanted: Settings | None) -> None:
+        before = self.current.shared if self.current else "disabled"
+        if wanted is None or wanted.shared != before:
+            self.history = zlib.crc32(before.encode(), self.history)
+        self.current = wanted
 
     @property
     def token(self) -> str:

@@ -81,7 +81,7 @@ def _switch_to(wanted: Settings | None) -> None:
             _for_settings.close()  # which lie on top of the others
             _installed.close()
             state.period = None
-        state.current = wanted
+        state.change_to(wanted)
         _follow_settings(wanted)
 
 

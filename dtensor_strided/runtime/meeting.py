@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from .._torch.core import _get_default_store, _world
 from ..errors import StridedError
-from ..settings import Settings, settings
+from ..settings import Settings, settings, state
 from .call_site import call_site
 
 Serial = tuple[int, ...]
@@ -54,7 +54,7 @@ class Meeting:
         self._litter: list[tuple[int, list[str]]] = []  # keys to delete, by their meeting's number
         self._is_fake = dist.get_backend(groups[0]) == "fake"  # there are no other ranks to meet
         self._settings: Settings | None = None  # as last confirmed
-        self._used: set[str] = set()  # all settings that were confirmed or compiled with
+        self._compared: int | None = None  # the history of the settings that were last traced with
         self._orders: Orders = frozenset()  # that were confirmed
         self._vouched: set[str] = set()
         self._exchanges: dict[int, int] = {}  # how many of each kind, since the last agreement
@@ -66,11 +66,10 @@ class Meeting:
         each kind of exchange has its own count, and every agreement starts the counts again.
         """
         if (now := settings()) is not self._settings:
-            if self._settings is None or _shared(now) != _shared(self._settings):
-                action = f"making its first exchange with {_shared(now)}"
+            if self._settings is None or now.shared != self._settings.shared:
+                action = f"making its first exchange with {now.shared}"
                 self.confirm("settings", action, _SAME_SETTINGS)
             self._settings = now
-            self._used.add(_shared(now))
         if not orders <= self._orders:  # messages are packed in the order of their source's memory
             for order in sorted(orders - self._orders):
                 action = f"making its first exchange with dims in the order {order}"
@@ -83,9 +82,11 @@ class Meeting:
     def trace_exchange(self, orders: Orders) -> None:
         if self._is_fake:
             return
-        if torch.compiler.is_compiling() and (mine := _shared(settings())) not in self._used:
-            self._compare_with_first(mine)
-            self._used.add(mine)
+        # One rank may export by itself, with settings of its own.
+        is_for_all = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        if is_for_all and self._compared != state.history:
+            self._compare_with_first(settings().shared)
+            self._compared = state.history
         for subject in ("settings", *orders):
             self._vouch(_subject_digest(subject))
 
@@ -164,8 +165,12 @@ class Meeting:
         return verdict
 
     def _compare_with_first(self, mine: str) -> None:
-        """It waits for nobody, since an eager rank may be held up by an earlier collective."""
-        key, rank = f"settings {len(self._used)}", dist.get_rank()
+        """Among the ranks that came to their settings by the same changes.
+
+        It waits for nobody, since an eager rank may be held up by an earlier collective. A count
+        of traces would not match ranks up, since a cached graph's backward is not traced again.
+        """
+        key, rank = f"settings after {state.history}", dist.get_rank()
         first, _, theirs = (
             self._store.compare_set(key, "", f"{rank} {mine}").decode().partition(" ")
         )
@@ -229,14 +234,8 @@ class Meeting:
         return dist.PrefixStore(f"{name}/{life}", store)
 
 
-def _shared(given: Settings) -> str:
-    """The settings that change what is sent."""
-    refuses = ', communication="raise"' * (given.communication == "raise")
-    return f"keep_sharded={given.keep_sharded}, domain_parallel={given.domain_parallel}{refuses}"
-
-
 def _subject_digest(subject: object) -> str:
-    return _digest((subject, _shared(settings())))
+    return _digest((subject, settings().shared))
 
 
 def _digest(value: object) -> str:

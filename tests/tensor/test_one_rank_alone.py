@@ -14,6 +14,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import dtensor_strided as ds
 from dtensor_strided.ops import serving
 from dtensor_strided.runtime import meeting
+from dtensor_strided.settings import state
 from tests.harness import Collectives, assert_same, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:rank . is")
@@ -23,6 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:rank . is")
 def impatient(monkeypatch):
     """A rank that waits gives up after about a second, where its group would wait for minutes."""
     monkeypatch.setattr(meeting, "_SHARE_OF_TIMEOUT", 1 / 1800)
+
+
+@pytest.fixture
+def same_history(monkeypatch):
+    """As in a new job, whatever settings earlier tests gave to single ranks."""
+    monkeypatch.setattr(state, "history", 0)
 
 
 def pair(world, mesh=None):
@@ -215,6 +222,7 @@ def test_different_settings_are_found_at_the_first_exchange(world, odd):
 
 
 @on_ranks(2)
+@pytest.mark.usefixtures("same_history")
 @pytest.mark.parametrize("is_first_use", [True, False])
 def test_different_settings_are_found_when_the_exchange_is_only_compiled(world, is_first_use):
     x, plain = pair(world, DeviceMesh.from_group(dist.new_group(), world.device))
@@ -223,7 +231,7 @@ def test_different_settings_are_found_when_the_exchange_is_only_compiled(world, 
         with ds.enable(domain_parallel=True):
             assert_same(function(x), function(plain))
     traced_only = torch.compile(function, backend=lambda graph, _: lambda *_: (None,))
-    with ds.enable(keep_sharded=bool(world.rank)):
+    with ds.enable(keep_sharded=bool(world.rank), domain_parallel=not world.rank):
         if world.rank == 0:
             traced_only(x)
         dist.barrier()
@@ -231,6 +239,29 @@ def test_different_settings_are_found_when_the_exchange_is_only_compiled(world, 
             with pytest.raises(RuntimeError, match=r"keep_sharded=True.*rank 0.*same arguments"):
                 traced_only(x)
     assert_same(torch.compile(function, backend="aot_eager")(x), function(plain))
+
+
+@on_ranks(2)
+@pytest.mark.usefixtures("same_history")
+@pytest.mark.parametrize("alone", ["traces a backward", "exports"])
+def test_what_one_rank_traces_alone_is_not_held_against_later_settings(world, alone):
+    x, plain = pair(world, DeviceMesh.from_group(dist.new_group(), world.device))
+    table = world.place(world.numbered(9, 4), [Replicate()], x.device_mesh).requires_grad_()
+
+    class Shift(torch.nn.Module):
+        def forward(self, t):
+            return t[1:] * 2
+
+    if alone == "traces a backward":
+        scale = lambda table, x: table[1:] * x
+        with ds.enable(keep_sharded=True):
+            (scale if world.rank else torch.compile(scale, backend="aot_eager"))(table, x)
+    elif world.rank == 0:
+        with ds.enable(keep_sharded=True):
+            torch.export.export(Shift(), (x,))
+    dist.barrier()
+    with ds.enable(domain_parallel=True):
+        assert_same(torch.compile(Shift(), backend="aot_eager")(x), Shift()(plain))
 
 
 @on_ranks(2)
