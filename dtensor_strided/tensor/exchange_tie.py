@@ -12,12 +12,13 @@ from ..runtime import specs
 from ..runtime.cache import cached, planned
 from ..runtime.exchange import Transfer, new_buffer, piece_of, plan_for, prepare
 from ..runtime.folding import fold
-from ..runtime.layouts import layout_of
+from ..runtime.layouts import layout_of, run_chain
 from ..runtime.local import LocalArray, each_once, outside_mesh, toggle_flags, write_changes
 from ..runtime.policy import permit
 from ..runtime.specs import Spec
 from ..runtime.tracing import has_values, note_plan_by_rank, upkeep
 from ..sharding.overlap import overlaps
+from ..sharding.plan.footprint import Footprint
 from ..sharding.plan.loads import Way
 from ..sharding.plan.planner import Plan
 from ..sharding.plan.request import view_request
@@ -158,7 +159,7 @@ class _Store(Store):
         self.sends = bool(self._transfer.mesh_dims)
         permit((self._plan,), self._transfer.mesh_dims, base.spec)
         written = write.local if not is_whole else tie.local if tie.buffer is None else tie.buffer
-        self._values = toggle_flags(written, written)
+        self._values, self._is_buffer = toggle_flags(written, written), written is tie.buffer
 
     def confirm(self) -> None:
         spec, like = self._base.spec, self._base.local
@@ -175,14 +176,20 @@ class _Store(Store):
         spec, like = self._base.spec, self._base.local
         transfer = prepare(spec, (self._plan,), Way.RELOAD, like)
         transfer.ask_leave(spec, like)
-        transfer.run([self._raw_base, self._values], [1])
+        if transfer.program is not None:
+            (footprint,) = transfer.program.footprints
+            buffer = self._as_buffer(footprint)
+            transfer.run([self._raw_base, buffer], [1])
+            if buffer is not self._values:
+                self._values.copy_(run_chain(footprint.chain, buffer))
+
+    def _as_buffer(self, footprint: Footprint) -> torch.Tensor:
+        """The values in the shape that a program moves. They are copied if no view has that."""
+        return self._values if self._is_buffer else fold(footprint, self._values, add=False)
 
     def run(self) -> bool:
-        values, program = self._values, self._transfer.program
-        if program is not None:
-            if not self.is_whole and program.footprints[0].chain:
-                values = fold(program.footprints[0], values, add=False)
-            base = self._raw_base
+        if (program := self._transfer.program) is not None:
+            values, base = self._as_buffer(program.footprints[0]), self._raw_base
             if self.is_whole and has_values(base) and _overlaps(layout_of(base)):
                 scratch = base.contiguous()
                 self._transfer.run([scratch, values], [0])

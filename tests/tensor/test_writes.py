@@ -24,6 +24,10 @@ WRITES = {
     "view of a view": lambda t: t[1:5].detach().t().data[1:3, ::2].neg_(),
     "shifted": lambda t: t.as_strided((5, 4), (4, 1), 3).add_(1),
     "band": lambda t: t.as_strided((3, 3), (5, 4)).mul_(2),
+    "interleaved rows": lambda t: t.as_strided((3, 3, 2), (6, 2, 3), 3).mul_(-2),
+    "retyped interleaved rows": lambda t: (
+        t.as_strided((3, 3, 2), (6, 2, 3), 3).view(torch.int64).bitwise_xor_(1 << 52)
+    ),
     "one column of windows": lambda t: t.unfold(0, 3, 1)[..., 2].add_(1),
     "filled windows": lambda t: t.unfold(0, 3, 2).fill_(9),
     "filled tangle": lambda t: t.as_strided((4, 3), (3, 2), 5).fill_(9),
