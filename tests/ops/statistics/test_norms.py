@@ -1,12 +1,13 @@
 """Batch, group and instance norm."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard, distribute_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -275,3 +276,21 @@ def test_dynamic_sizes_with_a_strided_shard(world):
     x = world.place(plain, [Replicate(), Shard(1)], world.mesh(1, 2))
     function, _ = counted(lambda t: F.instance_norm(t), dynamic=True)
     torch.testing.assert_close(function(x).full_tensor(), F.instance_norm(plain))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("placement", [Replicate(), Shard(0), Shard(2)], ids=str)
+def test_local_tensors_with_other_strides_than_the_global_ones(world, name, placement):
+    def gapped(tensor):
+        local = tensor.detach().to_local()
+        spread = torch.stack([local, local + 7], -1)[..., 0]
+        layout = {"shape": tensor.shape, "stride": tensor.stride()}
+        made = DTensor.from_local(spread, tensor.device_mesh, tensor.placements, **layout)
+        return made.requires_grad_(tensor.requires_grad)
+
+    for level, at in itertools.product(LEVELS.values(), range(3)):
+        with ds.enable(**level):
+            placed, plain = operands(world, (3, 4, 5), [placement])
+            placed[at] = gapped(placed[at])
+            check(NORMS[name], placed, plain, (level, at))
