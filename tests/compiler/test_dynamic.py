@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.distributed.tensor import Shard
 
+import dtensor_strided as ds
 from tests.harness import assert_same, on_ranks
 
 from .common import both_modes, check, compiled, counted
@@ -116,3 +117,16 @@ def test_an_output_written_through_a_view_with_a_local_dim_of_one(world, size, t
 
     plain = world.numbered(*size).requires_grad_()
     check(world, compiled(program, dynamic=True), program, plain, [Shard(0)])
+
+
+@on_ranks(2)
+def test_strides_can_be_read_once_an_exchange_has_fixed_them(world):
+    def function(x):
+        padded = torch.nn.functional.pad(x, [9, 4, 1, 3])
+        x.mul_(x)  # after which dynamo takes the strides again
+        return padded * x.stride()[0] + x.stride(0)
+
+    plain = world.numbered(2, 8)
+    with ds.enable(domain_parallel=True):
+        got = compiled(function, dynamic=True)(world.place(plain, [Shard(1)]))
+        assert_same(got, function(plain))
