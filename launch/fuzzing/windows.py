@@ -13,9 +13,11 @@ def draw(rng: random.Random, name: str, t: torch.Tensor) -> str:
 
     A plain tensor may refuse it, as it does a window that is longer than its dim.
     """
-    ndim = rng.randint(max(t.ndim, 3), max(t.ndim, 4)) if t.ndim <= 5 else 5
+    extra = max(t.ndim - 5, 0)  # no window op takes more dims
+    source, t = (f"{name}.flatten(0, {extra})", t.flatten(0, extra)) if extra else (name, t)
+    ndim = rng.randint(max(t.ndim, 3), max(t.ndim, 4))
     shape = (1,) * (ndim - t.ndim) + tuple(t.shape)
-    operand = name + "".join([".unsqueeze(0)"] * (ndim - t.ndim))
+    operand = source + "".join([".unsqueeze(0)"] * (ndim - t.ndim))
     makers = [_convolution, _convolution, _pooling, _interpolation]
     return rng.choice(makers + [_columns] * (ndim == 4))(rng, name, operand, shape)
 
