@@ -176,12 +176,15 @@ class _Store(Store):
         spec, like = self._base.spec, self._base.local
         transfer = prepare(spec, (self._plan,), Way.RELOAD, like)
         transfer.ask_leave(spec, like)
-        if transfer.program is not None:
-            (footprint,) = transfer.program.footprints
-            buffer = self._as_buffer(footprint)
+        if transfer.program is None:
+            return
+        (footprint,) = transfer.program.footprints
+        if (buffer := self._as_buffer(footprint)) is self._values:
             transfer.run([self._raw_base, buffer], [1])
-            if buffer is not self._values:
-                self._values.copy_(run_chain(footprint.chain, buffer))
+        else:
+            buffer = buffer.clone()  # it may be a view of the values, which copy_ would refuse
+            transfer.run([self._raw_base, buffer], [1])
+            self._values.copy_(run_chain(footprint.chain, buffer))
 
     def _as_buffer(self, footprint: Footprint) -> torch.Tensor:
         """The values in the shape that a program moves. They are copied if no view has that."""

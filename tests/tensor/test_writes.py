@@ -285,3 +285,15 @@ def test_a_write_is_seen_while_another_thread_runs_the_same_op(world):
         write(other)
     assert not torch.equal(plain, world.numbered(6, 4))
     assert_same(rows, plain[2:5])
+
+
+@on_ranks(2)
+def test_a_write_through_interleaved_dims_with_a_dim_of_one_anywhere(world):
+    for source, to in itertools.product(range(4), repeat=2):
+        plain = world.numbered(6, 12)
+        x = world.place(plain, [Shard(1)])
+        views = [t.as_strided((2, 2, 3), (6, 4, 8), 8) for t in (x, plain)]
+        for view in views:
+            view.unsqueeze(source).movedim(source, to).mul_(-2)
+        assert_same(x, plain)
+        assert_same(*views)
