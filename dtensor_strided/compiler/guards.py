@@ -89,7 +89,7 @@ def _hash_with_fixed_strides(stock: Any, spec: Spec) -> int:
 def _call_method(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     if name == "storage_offset" and (offset := _constant_offset(variable, tx)) is not None:
         return offset
-    if name == "stride" and variable.stride is not None:
+    if name == "stride" and variable.stride and issubclass(variable.class_type, DTensor):
         # Dynamo refuses symbols that have become constants, as they do when a view is planned.
         variable.stride = tuple(map(int, variable.stride))
     return stock(variable, tx, name, *args, **kwargs)
