@@ -106,11 +106,11 @@ def test_a_weights_gradient_is_padded_as_fast_kernels_need(world, kernel, stride
 
 @on_ranks(2)
 @pytest.mark.parametrize(("dtype", "onednn"), [(torch.float64, True), (torch.float32, False)])
-def test_kernels_that_unfold_keep_to_the_inputs_channels(world, monkeypatch, dtype, onednn):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+def test_kernels_that_unfold_keep_to_the_inputs_channels(world, dtype, onednn):
     x = world.place(randn(world, 1, 2, 25, 9, dtype=dtype), [Shard(2)])
     weight = world.place(randn(world, 16, 2, 3, 3, dtype=dtype), [Replicate()]).requires_grad_()
-    with torch.profiler.profile(record_shapes=True) as profile:
+    backend = torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None)
+    with backend, torch.profiler.profile(record_shapes=True) as profile:
         F.conv2d(x, weight, padding=1).sum().backward()
     calls = [event for event in profile.events() if event.name == "aten::convolution_backward"]
     assert [call.concrete_inputs[7] for call in calls] == [False, False]  # neither is transposed
