@@ -48,7 +48,7 @@ def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Each backend has its own op. They differ in the names of arguments, and in a workspace."""
     given = Call(op, args, kwargs)
     training = given.get("training", op is aten._batch_norm_with_update.default)
-    if op is aten.native_batch_norm.default and given.is_replicated():
+    if op is aten.native_batch_norm.default and given.suits_kernel():
         results = given.run_stock()
         record_writes(stat for stat in args[3:5] if training and stat is not None)
         return results
@@ -70,7 +70,7 @@ def _normalized(norm: Normalization) -> tuple[DTensor, ...]:
     call, source, pool = norm.call, norm.source, _pool(norm)
     training, momentum, eps = call.args[len(_OPERANDS) :]
     local = norm.local("input")
-    weight, bias, *running = (norm.local(name, [1]) for name in _OPERANDS[1:])
+    weight, bias, *running = (norm.packed(name, 1) for name in _OPERANDS[1:])
     if training:  # The caller's tensors are written below, where their views get to know of it.
         running = [None if stat is None else stat.clone() for stat in running]
     if local.numel() and not (training and pool.mesh_dims):
@@ -111,9 +111,9 @@ def _backward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(aten.native_batch_norm_backward.default, (*operands, training, eps, mask), {})
     norm = Normalization(call)
     pool, grad, local = _pool(norm), norm.local("grad_out"), norm.local("input")
-    weight = norm.local("weight", [1])
-    running = [None if training else norm.local(name, [1]) for name in _OPERANDS[3:]]
-    saved = [norm.local(name, [1]) for name in ("save_mean", "save_invstd")]
+    weight = norm.packed("weight", 1)
+    running = [None if training else norm.packed(name, 1) for name in _OPERANDS[3:]]
+    saved = [norm.packed(name, 1) for name in ("save_mean", "save_invstd")]
     if local.numel() and not (training and pool.mesh_dims):
         pieces = norm.for_kernel(grad), norm.for_kernel(local), weight, *running, *saved
         return norm.gradients(call.op(*pieces, training, eps, mask))

@@ -34,10 +34,18 @@ class Call:
         value = self._named.get(name)
         return default if value is None else value
 
-    def is_replicated(self) -> bool:
-        """Whether all its tensors are ordinary DTensors, and whole on every rank."""
-        tensors = (arg for arg in self.args if isinstance(arg, torch.Tensor))
-        return all(type(t) is DTensor and t._spec.is_replicated() for t in tensors)
+    def suits_kernel(self) -> bool:
+        """Whether all its tensors are ordinary DTensors, whole on every rank and laid out so.
+
+        Torch packs each operand by its global strides, which its local tensor need not have.
+        """
+        return all(
+            type(t) is DTensor
+            and t._spec.is_replicated()
+            and t._local_tensor.stride() == t.stride()
+            for t in self.args
+            if isinstance(t, torch.Tensor)
+        )
 
     def run_stock(self) -> Any:
         return run_stock(self.op, self.args, self.kwargs)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from ..._torch.patches import Handler, Op, untraced
 from .calls import Call, can_serve, local_as, result
@@ -48,12 +47,12 @@ class _Groups(Pool):
 @untraced
 def _forward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call(op, args, kwargs)
-    if _suits_kernel(call) or not can_serve(call["input"]):
+    if call.suits_kernel() or not can_serve(call["input"]):
         return call.run_stock()
     rehearse(op, call["input"], call["weight"], call["bias"], 1, 1, 1, 1, 1e-5)
     norm = Normalization(call)
     source, groups, local = norm.source, call["group"], norm.local("input")
-    weight, bias = _packed(norm, "weight", 1), _packed(norm, "bias", 1)
+    weight, bias = norm.packed("weight", 1), norm.packed("bias", 1)
     if _is_local(norm, local):
         output, *saved = op(_dense(norm, local), weight, bias, *_sizes(local), groups, call["eps"])
     else:
@@ -74,8 +73,8 @@ def _backward(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not can_serve(call["input"]):
         return call.run_stock()
     norm = Normalization(call)
-    grad, local, weight = norm.local("grad_out"), norm.local("input"), _packed(norm, "weight", 1)
-    saved = _packed(norm, "mean", 0), _packed(norm, "rstd", 0)
+    grad, local, weight = norm.local("grad_out"), norm.local("input"), norm.packed("weight", 1)
+    saved = norm.packed("mean", 0), norm.packed("rstd", 0)
     if _is_local(norm, local):
         operands = _dense(norm, grad), _dense(norm, local), *saved, weight
         return norm.gradients(op(*operands, *_sizes(local), call["group"], call["output_mask"]))
@@ -89,18 +88,6 @@ def _zero_gradients(call: Call) -> tuple[Tensor | None, ...]:
     affine = source if weight is None else weight
     zeros = torch.zeros_like(source), *(affine.new_zeros(source.shape[1]) for _ in range(2))
     return tuple(t if keep else None for t, keep in zip(zeros, call["output_mask"], strict=True))
-
-
-def _suits_kernel(call: Call) -> bool:
-    """Torch packs each operand by its global strides, which its local tensor need not have."""
-    tensors = (arg for arg in call.args if isinstance(arg, DTensor))
-    return call.is_replicated() and all(t._local_tensor.stride() == t.stride() for t in tensors)
-
-
-def _packed(norm: Normalization, name: str, dim: int) -> Any:
-    """An operand along one dim of the input. Torch's kernel ignores its strides."""
-    local = norm.local(name, [dim])
-    return None if local is None else local.contiguous()
 
 
 def _is_local(norm: Normalization, local: Tensor) -> bool:

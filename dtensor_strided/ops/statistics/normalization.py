@@ -61,6 +61,11 @@ class Normalization:
             operand, self.placements_of(dims) if operand.numel() else operand.placements
         )
 
+    def packed(self, name: str, dim: int) -> Any:
+        """The same for an operand along one dim, whose strides torch's kernels ignore."""
+        local = self.local(name, [dim])
+        return None if local is None else local.contiguous()
+
     def placements_of(self, dims: Sequence[int] | None, pending: bool = False) -> Placements:
         """For a tensor with only `dims` of the input. If `pending`, it is a sum over the rest."""
         if dims is None:
@@ -141,6 +146,8 @@ def _stock_placements(call: Call) -> Placements:
     if is_eager and (known := recall(source._spec, key)):
         return known
     placements = source.placements
+    if call["output_mask"] and call["weight"] is not None:  # 2.13 miscounts those left out
+        call = Call(call.op, (*call.args[:-1], [True] * 3), call.kwargs)
     with suppress(NotImplementedError):
         if (sharding := call.stock_sharding()).needs_redistribute:
             at = [argument.name for argument in call.op._schema.arguments].index("input")

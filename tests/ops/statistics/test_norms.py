@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_strided as ds
+from dtensor_strided.runtime.cache import clear_memo
 from tests.cases import stock, table
 from tests.compiler.common import compiled, counted
 from tests.harness import on_ranks
@@ -280,7 +281,7 @@ def test_dynamic_sizes_with_a_strided_shard(world):
 
 @on_ranks(2)
 @pytest.mark.parametrize("name", NORMS)
-@pytest.mark.parametrize("placement", [Replicate(), Shard(0), Shard(2)], ids=str)
+@pytest.mark.parametrize("placement", [Replicate(), Shard(0), Shard(1), Shard(2)], ids=str)
 def test_local_tensors_with_other_strides_than_the_global_ones(world, name, placement):
     def gapped(tensor):
         local = tensor.detach().to_local()
@@ -289,8 +290,34 @@ def test_local_tensors_with_other_strides_than_the_global_ones(world, name, plac
         made = DTensor.from_local(spread, tensor.device_mesh, tensor.placements, **layout)
         return made.requires_grad_(tensor.requires_grad)
 
-    for level, at in itertools.product(LEVELS.values(), range(3)):
+    inputs = [((3, 4, 5), torch.contiguous_format), ((3, 4, 3, 2), torch.channels_last)]
+    for level, (size, layout), part in itertools.product(
+        LEVELS.values(), inputs, [slice(1), slice(1, None)]
+    ):
         with ds.enable(**level):
-            placed, plain = operands(world, (3, 4, 5), [placement])
-            placed[at] = gapped(placed[at])
-            check(NORMS[name], placed, plain, (level, at))
+            placed, plain = operands(world, size, [placement], layout=layout)
+            placed[part] = map(gapped, placed[part])
+            check(NORMS[name], placed, plain, (level, size, part))
+
+
+@on_ranks(2)
+@table("level", LEVELS)
+def test_group_norm_with_a_weight_and_no_bias(world, level):
+    ds.enable(**level)
+    norm = lambda x, w: F.group_norm(x, 2, w)
+    reference = lambda x, w: F.group_norm(x, 2) * w[:, None]
+    for placement in (Replicate(), Shard(0), Shard(1), Shard(2)):
+        placed, plain = operands(world, (3, 4, 5), [placement])
+        check(reference, placed[:2], plain[:2], placement, run=norm)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["batch", "batch, eval", "group", "instance"])
+def test_any_choice_of_operands_may_be_frozen(world, name):
+    placed, plain = operands(world, (3, 4, 5), [Shard(2)])
+    for frozen in [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)]:
+        pair = [
+            [t.detach() if at in frozen else t for at, t in enumerate(ts)] for ts in (placed, plain)
+        ]
+        clear_memo()
+        check(NORMS[name], *pair, frozen)
