@@ -26,6 +26,7 @@ from ..settings import Settings, settings, state
 from .call_site import call_site
 
 Serial = tuple[int, ...]
+Phase = tuple[int, int]  # the settings' history, and how many of them exchanges were made with
 Orders = frozenset[tuple[int, ...]]  # of the dims in memory, for sources that are not row-major
 
 _MOST_KINDS = 2**14
@@ -54,7 +55,9 @@ class Meeting:
         self._litter: list[tuple[int, list[str]]] = []  # keys to delete, by their meeting's number
         self._is_fake = dist.get_backend(groups[0]) == "fake"  # there are no other ranks to meet
         self._settings: Settings | None = None  # as last confirmed
-        self._compared: int | None = None  # the history of the settings that were last traced with
+        self._phase: Phase | None = None  # of the last exchange
+        self._shared, self._switches = "", 0  # its settings, and how often those have changed
+        self._compared: Phase | None = None  # the one in which the settings were last compared
         self._orders: Orders = frozenset()  # that were confirmed
         self._vouched: set[str] = set()
         self._exchanges: dict[int, int] = {}  # how many of each kind, since the last agreement
@@ -70,6 +73,7 @@ class Meeting:
                 action = f"making its first exchange with {now.shared}"
                 self.confirm("settings", action, _SAME_SETTINGS)
             self._settings = now
+            self._enter_phase()
         if not orders <= self._orders:  # messages are packed in the order of their source's memory
             for order in sorted(orders - self._orders):
                 action = f"making its first exchange with dims in the order {order}"
@@ -84,9 +88,9 @@ class Meeting:
             return
         # One rank may export by itself, with settings of its own.
         is_for_all = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-        if is_for_all and self._compared != state.history:
-            self._compare_with_first(settings().shared)
-            self._compared = state.history
+        if is_for_all and self._compared != (phase := self._enter_phase()):
+            self._compare_with_first(phase)
+            self._compared = phase
         for subject in ("settings", *orders):
             self._vouch(_subject_digest(subject))
 
@@ -164,13 +168,21 @@ class Meeting:
             time.sleep(min(waited / 8, _LONGEST_NAP) + len(self._ranks) * 1e-5)
         return verdict
 
-    def _compare_with_first(self, mine: str) -> None:
-        """Among the ranks that came to their settings by the same changes.
+    def _enter_phase(self) -> Phase:
+        """History alone would match a rank that tried a setting by itself with a later phase."""
+        if self._phase is None or self._phase[0] != state.history:
+            self._phase = state.history, self._switches
+            self._switches += settings().shared != self._shared
+            self._shared = settings().shared
+        return self._phase
+
+    def _compare_with_first(self, phase: Phase) -> None:
+        """Among the ranks that came to their settings by the same changes and exchanges.
 
         It waits for nobody, since an eager rank may be held up by an earlier collective. A count
         of traces would not match ranks up, since a cached graph's backward is not traced again.
         """
-        key, rank = f"settings after {state.history}", dist.get_rank()
+        key, rank, mine = f"settings after {phase}", dist.get_rank(), settings().shared
         first, _, theirs = (
             self._store.compare_set(key, "", f"{rank} {mine}").decode().partition(" ")
         )

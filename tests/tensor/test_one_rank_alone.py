@@ -265,6 +265,19 @@ def test_what_one_rank_traces_alone_is_not_held_against_later_settings(world, al
 
 
 @on_ranks(2)
+@pytest.mark.usefixtures("same_history")
+def test_a_setting_that_one_rank_tried_alone_is_not_held_against_the_others(world):
+    x, plain = pair(world, DeviceMesh.from_group(dist.new_group(), world.device))
+    function = lambda t: t[1:] * 2
+    if world.rank == 0:
+        with ds.enable(keep_sharded=True):
+            pass
+    for level in ("keep_sharded", "domain_parallel"):
+        with ds.enable(**{level: True}):
+            assert_same(torch.compile(function, backend="aot_eager")(x), function(plain))
+
+
+@on_ranks(2)
 def test_a_fresh_view_never_visits_the_store_and_old_keys_are_deleted(world, monkeypatch):
     x, plain = pair(world)
     view, store = x[2:6], dist.distributed_c10d._get_default_store()
