@@ -89,10 +89,15 @@ def _hash_with_fixed_strides(stock: Any, spec: Spec) -> int:
 def _call_method(stock: Any, variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     if name == "storage_offset" and (offset := _constant_offset(variable, tx)) is not None:
         return offset
-    if name == "stride" and variable.stride and issubclass(variable.class_type, DTensor):
+    if name == "stride" and variable.stride:
         # Dynamo refuses symbols that have become constants, as they do when a view is planned.
-        variable.stride = tuple(map(int, variable.stride))
+        variable.stride = tuple(int(n) if _is_fixed_symbol(n) else n for n in variable.stride)
     return stock(variable, tx, name, *args, **kwargs)
+
+
+def _is_fixed_symbol(value: Any) -> bool:
+    is_symbol = isinstance(value, torch.SymInt) and not value.node.is_nested_int()
+    return is_symbol and value.node.expr.is_number
 
 
 def _call_function(stock: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:

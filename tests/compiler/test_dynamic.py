@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 import dtensor_strided as ds
 from tests.harness import assert_same, on_ranks
@@ -125,6 +125,20 @@ def test_strides_can_be_read_once_an_exchange_has_fixed_them(world):
         padded = torch.nn.functional.pad(x, [9, 4, 1, 3])
         x.mul_(x)  # after which dynamo takes the strides again
         return padded * x.stride()[0] + x.stride(0)
+
+    plain = world.numbered(2, 8)
+    with ds.enable(domain_parallel=True):
+        got = compiled(function, dynamic=True)(world.place(plain, [Shard(1)]))
+        assert_same(got, function(plain))
+
+
+@on_ranks(2)
+def test_so_can_those_of_a_plain_tensor_that_shares_the_symbols(world):
+    def function(x):
+        whole = x.full_tensor() if isinstance(x, DTensor) else x.clone()
+        padded = torch.nn.functional.pad(x, [9, 4, 1, 3])
+        whole.mul_(whole)
+        return padded * whole.stride()[0] + whole.stride(0)
 
     plain = world.numbered(2, 8)
     with ds.enable(domain_parallel=True):
