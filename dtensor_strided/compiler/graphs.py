@@ -48,9 +48,11 @@ def _compile(
     # Dynamo compiles a module again for each `specialize_on`, when its tracing state is gone.
     if module not in _compilers:
         _compilers[module] = _prepare(output_graph, module, examples)
+    pieces = [at for at, example in enumerate(examples) if type(example) is LocalPiece]
+    inputs = module.graph.find_nodes(op="placeholder")
+    written = [at for at in pieces if value_of(inputs[at])._version]
     compiled = _compilers[module](partial(stock, output_graph, module, examples))
-    takes_pieces = any(type(example) is LocalPiece for example in examples)
-    return on_plain_tensors(compiled) if takes_pieces else compiled
+    return on_plain_tensors(compiled, written) if pieces else compiled
 
 
 def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]) -> Compiler:

@@ -12,20 +12,27 @@ from torch.distributed.tensor import DTensor
 from ..tensor.ledger import record_local_writes
 from ..tensor.local_piece import wraps_piece
 from ..tensor.roots import keep_offset, offset_of, stored_local
-from ..tensor.tied_ops import refresh_views, tie_of
+from ..tensor.tie import refresh, require_enabled
+from ..tensor.tied_ops import needs_of, tie_of
 from ..tensor.watching import note_writes
 from ..tensor.wrapper import wrap
-from ..tensor.write_through import WriteThrough
+from ..tensor.write_through import WriteThrough, prepare_for_write
 from .tangents import note_written
 
 
 def run_with_ties(
     compiled: Callable[..., Any], args: Sequence[Any], tied: list[int], written: list[int]
 ) -> Any:
+    # These raise now, if a write could not be passed on afterwards.
+    writes = [WriteThrough(args[at]) for at in written if tie_of(args[at])]
+    require_enabled()
+    needs = needs_of(args[at] for at in tied) + [need for write in writes for need in write.needs]
+    refreshed = refresh(needs) if needs else ()
+    for write in writes:
+        write.begin(refreshed, may_fail_midway=False)
     for at in written:
-        if tie_of(args[at]):
-            WriteThrough(args[at])  # raises now, if the write could not be passed on afterwards
-    refresh_views(args[at] for at in tied)
+        if wraps_piece(args[at]):
+            prepare_for_write(stored_local(args[at])._view)
     inputs = list(args)
     for at in tied:
         with torch.inference_mode(args[at].is_inference()), torch.enable_grad():

@@ -74,13 +74,14 @@ def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
     return piece
 
 
-def on_plain_tensors(graph: Callable[..., Any]) -> Callable[..., Any]:
+def on_plain_tensors(graph: Callable[..., Any], written: list[int]) -> Callable[..., Any]:
     """A compiled graph calls no `__torch_function__`, and some of its checks refuse a subclass."""
 
     @untraced
     def run(*args: Any) -> Any:
         plain = [_plain(arg) if type(arg) is LocalPiece else arg for arg in args]
         with DisableTorchFunctionSubclass():
+            _prepare(_pieces_in([args[at] for at in written]))
             return _watching(args, lambda: graph(*plain))
 
     return run
@@ -112,9 +113,7 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     targets = _pieces_in(kwargs.get("out"))
     if kwargs.get("inplace") or _writes_first_argument(func):
         targets = _pieces_in(args[0] if args else list(kwargs.values())[:1])
-    views = {id(piece._view): piece._view for piece in targets}.values()
-    for view in views:
-        prepare_for_write(view)
+    views = _prepare(targets)
     result = _watching((args, kwargs), lambda: func(*args, **kwargs))
     if func in _COLLECTIVES:  # which leave the version counter as it was
         if result is not None:
@@ -124,6 +123,14 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     elif func in _TO_NUMPY:  # whose writes nothing would see
         result.flags.writeable = False
     return result
+
+
+def _prepare(targets: list[LocalPiece]) -> list[Any]:
+    """Readies the views of pieces that are about to be written, and returns them."""
+    views = list({id(piece._view): piece._view for piece in targets}.values())
+    for view in views:
+        prepare_for_write(view)
+    return views
 
 
 def _writes_first_argument(func: Callable[..., Any]) -> bool:

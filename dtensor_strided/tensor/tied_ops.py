@@ -25,7 +25,7 @@ def tie_of(tensor: torch.Tensor) -> Tie | None:
 
 def refresh_views(views: Iterable[Any]) -> None:
     require_enabled()
-    if needs := _needs_of(views):
+    if needs := needs_of(views):
         refresh(needs)
 
 
@@ -56,7 +56,7 @@ def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 def _write_pointwise(op: Op, args: tuple[Any, ...], local_args: list[Any]) -> Any:
     write = WriteThrough(args[0])
     may_fail_midway = not local_args[0].is_floating_point()  # as on a division by zero
-    needs = _needs_of(args[1:]) + write.needs
+    needs = needs_of(args[1:]) + write.needs
     _carry([write], needs, lambda: op._op(*local_args), may_fail_midway)
     refresh_views(args[:1])
     return args[0]
@@ -72,7 +72,7 @@ def _write(op: Op, call: rules.Call, plain_call: rules.Call, twins: Twins) -> An
         rules.check_overlap(op, *call, written)
     writes = [WriteThrough(view, **rules.write_traits(op)) for view in targets if view._tie]
     overwritten = {id(view) for view in targets}
-    needs = _needs_of(view for at, (view, _) in twins.items() if at not in overwritten)
+    needs = needs_of(view for at, (view, _) in twins.items() if at not in overwritten)
     needs += [need for write in writes for need in write.needs]
     if needs or any(write.sends for write in writes):
         rules.rehearse(op, *plain_call)  # a rank that fails alone must not wait for the others
@@ -115,7 +115,7 @@ def _was_ever_filled(tie: Tie) -> bool:
     return all(link.was_filled for link in tie.lineage() if link.crosses_ranks)
 
 
-def _needs_of(values: Iterable[Any]) -> list[Need]:
+def needs_of(values: Iterable[Any]) -> list[Need]:
     needs = []
     for value in values:
         tie = None if type(value) is DTensor else getattr(value, "_tie", None)

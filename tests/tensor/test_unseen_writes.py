@@ -115,6 +115,39 @@ def test_a_write_to_the_local_tensor_of_a_view_puts_no_old_values_back(world, ke
         assert_same(x, plain)
 
 
+@on_ranks(2)
+@levels
+@table(
+    "target",
+    {
+        "view": lambda v: v,
+        "its local tensor": lambda v: v.to_local(),
+        "another DTensor of that": lambda v: wrapped_again(v),
+    },
+)
+def test_a_compiled_write_puts_no_old_values_back(world, keep_sharded, target):
+    write = torch.compile(lambda t: t.clamp_(min=3) + 1, backend="aot_eager", fullgraph=True)
+    with ds.enable(keep_sharded=keep_sharded):
+        for _ in range(2):
+            x, plain = pair(world)
+            held = target(x[1:7])
+            x.to_local().data.mul_(2), plain.mul_(2)
+            write(held), plain[1:7].clamp_(min=3)
+            assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_a_compiled_read_of_a_views_local_tensor_sends_nothing(world):
+    x, plain = pair(world)
+    local = x[2:7].to_local()
+    local.add_(1), plain[2:7].add_(1)
+    for piece, want in [(local, plain[2:7]), (local[1:].t(), plain[3:7].t())]:
+        with Collectives() as seen:
+            got = torch.compile(lambda t: t * 2, backend="aot_eager")(piece)
+        assert seen.count == 0
+        assert torch.equal(got, want * 2)
+
+
 @on_ranks(3)
 @levels
 def test_a_write_to_any_alias_of_a_views_local_tensor_reaches_its_base(world, keep_sharded):
