@@ -40,7 +40,19 @@ def local_view(request: Request, coordinate: Coordinate) -> Layout | None:
     )
     local = holding.locate(corner)
     pairs = blocks(local, target, piece)
-    return local if all(holding.locate(block).same_as(at) for at, block in pairs) else None
+    if all(holding.locate(block).same_as(at) for at, block in pairs):
+        return _with_unit_dims_in_order(local, target.order)
+    return None
+
+
+def _with_unit_dims_in_order(layout: Layout, order: tuple[int, ...]) -> Layout:
+    """Their strides address nothing here, but `from_local` works out global strides from them."""
+    stride, step = list(layout.stride), 1
+    for dim in reversed(order):
+        if layout.size[dim] == 1:
+            stride[dim] = step
+        step = max(step, layout.size[dim] * stride[dim])
+    return layout._replace(stride=tuple(stride))
 
 
 def _is_whole(request: Request, copy: Copy, dim: int) -> bool:
