@@ -1,6 +1,10 @@
 """The private names that compile support needs."""
 
-from torch._C import _clear_DTensor_sharding_propagator_cache, _set_grad_enabled
+from torch._C import (
+    _clear_DTensor_sharding_propagator_cache,
+    _EnableTorchFunction,
+    _set_grad_enabled,
+)
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._dynamo.convert_frame import fullgraph_capture
 from torch._dynamo.guards import GuardBuilder, install_guard

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import combinations
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,13 +22,14 @@ from ..errors import StridedError
 from ..runtime import specs
 from ..settings import settings
 from ..tensor.ledger import existing_ledger
-from ..tensor.local_piece import LocalPiece, on_plain_locals, on_plain_tensors, wraps_piece
+from ..tensor.local_piece import LocalPiece, on_plain_tensors
 from ..tensor.roots import root_of
 from ..tensor.tied import TiedDTensor
 from ..tensor.tied_ops import tie_of
 from . import faults, guards, tangents
-from .hoisting import Epilogue, hoist_views, storage_of, value_of
+from .hoisting import Epilogue, hoist_views
 from .local_writes import pass_on_local_writes
+from .nodes import storage_of, value_of
 from .tied_inputs import run_with_ties
 
 Compiled = Callable[..., Any]
@@ -39,7 +39,18 @@ _compilers: WeakKeyDictionary[GraphModule, Compiler] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
+    patches.wrap(hooks.COMPILE_SUBGRAPH, _note_first_versions)
     patches.wrap(hooks.CALL_USER_COMPILER, _compile)
+
+
+def _note_first_versions(stock: Any, output_graph: OutputGraph, *args: Any, **kwargs: Any) -> Any:
+    """A stand-in may start at any version. Dynamo's list of them fits until it drops inputs."""
+    inputs = output_graph.graph.find_nodes(op="placeholder")
+    tensors = [node for node in inputs if isinstance(value_of(node), torch.Tensor)]
+    versions = output_graph.root_tracer._input_versions_at_beginning
+    for node, version in zip(tensors, versions, strict=False):
+        node.meta["first_version"] = version
+    return stock(output_graph, *args, **kwargs)
 
 
 def _compile(
@@ -50,9 +61,18 @@ def _compile(
         _compilers[module] = _prepare(output_graph, module, examples)
     pieces = [at for at, example in enumerate(examples) if type(example) is LocalPiece]
     inputs = module.graph.find_nodes(op="placeholder")
-    written = [at for at in pieces if value_of(inputs[at])._version]
-    compiled = _compilers[module](partial(stock, output_graph, module, examples))
-    return on_plain_tensors(compiled, written) if pieces else compiled
+    written = [at for at in pieces if _has_new_version(inputs[at])]
+
+    def compile_graph() -> Compiled:
+        compiled = stock(output_graph, module, examples)
+        return on_plain_tensors(compiled, written) if pieces else compiled
+
+    return _compilers[module](compile_graph)
+
+
+def _has_new_version(node: Node) -> bool:
+    version = value_of(node)._version
+    return bool(version != node.meta.get("first_version", version))
 
 
 def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]) -> Compiler:
@@ -74,10 +94,9 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
             "a graph that is captured or compiled ahead of time cannot write to an input that is a "
             "view across ranks. Take the view inside the function."
         )
-    epilogue = None if runs_alone else hoist_views(module)
+    epilogue = None if runs_alone else hoist_views(module, examples)
     _check_remaining_aliases(module, [twins[at].untyped_storage()._cdata for at in tied])
     tag = guards.cache_tag(output_graph, has_dtensors)
-    wraps_pieces = any(map(wraps_piece, inputs))
     tracks_write = any(inputs[at].requires_grad for at in written)
 
     def compiler(compile_graph: Callable[[], Compiled]) -> Compiled:
@@ -92,8 +111,6 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
             if plain_tensors:
                 faults.mend_plain_as_strided(patches)
             compiled = compile_graph()
-        if wraps_pieces:
-            compiled = on_plain_locals(compiled)
         if not (tied or written or epilogue):
             return compiled
         return _linked(compiled, dtensors, tied, written, epilogue)

@@ -6,48 +6,46 @@ placements and ties. Running the user's own view ops on the real base keeps all 
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Node
 
-from .._torch.compiler import _set_grad_enabled
+from .._torch.compiler import _EnableTorchFunction, _set_grad_enabled
 from ..ops.as_strided_autograd import is_replayed, replayable
+from ..tensor.local_piece import as_piece
+from ..tensor.tie import deferred
+from .lent_nodes import lent_nodes
+from .nodes import (
+    changes_geometry,
+    is_dtensor_view,
+    name_of,
+    returns_its_input,
+    storage_of,
+    value_of,
+)
 
 Epilogue = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 
-# The Python spellings of views that have no aten view op of the same name.
-_OTHER_VIEWS = {"getitem", "getattr", "_get_data_attr", "flatten", "unflatten", "type", "type_as"}
-_CONVERSIONS = {"float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda"}
 
-
-def value_of(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
-def storage_of(node: Any) -> int | None:
-    """Identifies the root of a node's DTensor, or of its list of views."""
-    value = value_of(node)
-    if isinstance(value, list | tuple) and value:
-        value = value[0]
-    return value.untyped_storage()._cdata if isinstance(value, DTensor) else None
-
-
-def hoist_views(module: GraphModule) -> Epilogue | None:
+def hoist_views(module: GraphModule, examples: Sequence[Any]) -> Epilogue | None:
     """Edits `module` to return the bases. The epilogue maps (inputs, outputs) to its results."""
     graph = module.graph
     output = graph.output_node()
     results: Any = output.args[0]
-    reshaped = {storage_of(node) for node in graph.nodes if _changes_geometry(node)}
-    views = {node for node in graph.nodes if _is_view(node) and storage_of(node) not in reshaped}
+    reshaped = {storage_of(n) for n in graph.nodes if storage_of(n) and changes_geometry(n)}
+    lent, exchanged = lent_nodes(graph, examples, reshaped)
+    views = {n for n in graph.nodes if is_dtensor_view(n) and storage_of(n) not in reshaped}
+    views |= {n for n in lent if n.op != "placeholder" and not returns_its_input(n)}
 
     def original(node: Any) -> Any:
-        while isinstance(node, Node) and _returns_its_input(node):
+        while (storage_of(node) or node in lent) and returns_its_input(node):
             node = node.args[0]
         return node
 
-    returned = [original(result) for result in results if storage_of(result)]
+    returned = [original(result) for result in results if storage_of(result) or result in lent]
     if not any(node in views or node.op == "placeholder" for node in returned):
         return None
 
@@ -55,22 +53,30 @@ def hoist_views(module: GraphModule) -> Epilogue | None:
     inputs, outputs = after.placeholder("inputs"), after.placeholder("outputs")
     positions = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
     kept: list[Node] = []
-    copies: dict[Node, Node] = {}
+    copies: dict[tuple[Node, bool], Node] = {}
 
-    def copy(node: Node) -> Node:
+    def keep(node: Node) -> Node:
+        kept.append(node)
+        return after.call_function(operator.getitem, (outputs, len(kept) - 1))
+
+    def copy(node: Node, fetches: bool = True) -> Node:
         node = original(node)
-        if node not in copies:
-            if node in views:
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copy)
-                replayed = _name(node) == "as_strided" and is_replayed(value_of(node))
-                call = _in_grad_mode(grad_modes[node], _replay if replayed else node.target)
-                copies[node] = after.call_function(call, args, kwargs)
+        key = node, fetches or node not in views or node in lent
+        if key not in copies:
+            if node in exchanged:
+                view = copy(node.all_input_nodes[0], fetches=False)
+                copies[key] = after.call_function(as_piece, (keep(node), view))
+            elif node in views:
+                args, kwargs = torch.fx.map_arg(
+                    (node.args, node.kwargs), lambda n: copy(n, fetches)
+                )
+                call = _eager(node, grad_modes[node], node in lent, fetches)
+                copies[key] = after.call_function(call, args, kwargs)
             elif node in positions:
-                copies[node] = after.call_function(operator.getitem, (inputs, positions[node]))
+                copies[key] = after.call_function(operator.getitem, (inputs, positions[node]))
             else:
-                copies[node] = after.call_function(operator.getitem, (outputs, len(kept)))
-                kept.append(node)
-        return copies[node]
+                copies[key] = keep(node)
+        return copies[key]
 
     after.output(torch.fx.map_arg(tuple(results), copy))
     output.args = (tuple(kept),)
@@ -81,19 +87,24 @@ def hoist_views(module: GraphModule) -> Epilogue | None:
     return GraphModule(torch.nn.Module(), after).forward
 
 
-def _replay(input: DTensor, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
-    """Only after a write does autograd give a gradient to the elements outside the source view."""
-    return torch.as_strided(*replayable(input, size, stride, storage_offset))
+def _eager(node: Node, has_gradients: bool, is_lent: bool, fetches: bool) -> Callable[..., Any]:
+    is_strided = name_of(node) == "as_strided" and storage_of(node)
+    target = _replay if is_strided and is_replayed(value_of(node)) else node.target
+    # A piece needs its torch function, which dynamo turns off after it has traced through one.
+    scope: Any = _EnableTorchFunction if is_lent else nullcontext if fetches else deferred
 
-
-def _in_grad_mode(enabled: bool, target: Any) -> Callable[..., Any]:
     def view(*args: Any, **kwargs: Any) -> Any:
-        with torch.set_grad_enabled(enabled):
+        with torch.set_grad_enabled(has_gradients), scope():
             if isinstance(target, str):
                 return getattr(args[0], target)(*args[1:], **kwargs)
             return target(*args, **kwargs)
 
     return view
+
+
+def _replay(input: DTensor, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
+    """Only after a write does autograd give a gradient to the elements outside the source view."""
+    return torch.as_strided(*replayable(input, size, stride, storage_offset))
 
 
 def _grad_modes(graph: Graph) -> dict[Node, bool]:
@@ -103,38 +114,3 @@ def _grad_modes(graph: Graph) -> dict[Node, bool]:
             enabled = bool(node.args[0])
         modes[node] = enabled
     return modes
-
-
-def _name(node: Node) -> str:
-    if node.op not in ("call_function", "call_method"):
-        return ""
-    target = node.target
-    return target if isinstance(target, str) else getattr(target, "__name__", "").partition(".")[0]
-
-
-def _overloads(node: Node) -> list[Any]:
-    packet = getattr(torch.ops.aten, _name(node), None) if _name(node) else None
-    return [getattr(packet, name) for name in packet.overloads()] if callable(packet) else []
-
-
-def _is_view(node: Node) -> bool:
-    source = node.args[0] if node.args else node.kwargs.get("input")
-    if storage_of(node) is None or storage_of(node) != storage_of(source):
-        return False
-    if isinstance(value_of(source), list | tuple):
-        return _is_view(source)  # type: ignore[arg-type]
-    named = _name(node) in _OTHER_VIEWS or _name(node) in _CONVERSIONS
-    return named or any(op.is_view for op in _overloads(node))
-
-
-def _changes_geometry(node: Node) -> bool:
-    in_place = _name(node) == "requires_grad_" or any(
-        torch.Tag.inplace_view in op.tags for op in _overloads(node)
-    )
-    return in_place and storage_of(node) is not None
-
-
-def _returns_its_input(node: Node) -> bool:
-    """As an in-place op does."""
-    same = bool(node.args) and value_of(node) is value_of(node.args[0])
-    return same and isinstance(value_of(node), DTensor) and not _changes_geometry(node)

@@ -9,7 +9,7 @@ from ..tensor.ledger import ledger_of
 from ..tensor.roots import stored_local
 from ..tensor.tied_ops import tie_of
 from ..tensor.write_through import pass_on
-from .hoisting import value_of
+from .nodes import is_to_local, value_of
 
 
 def pass_on_local_writes(module: GraphModule) -> None:
@@ -30,11 +30,10 @@ def pass_on_local_writes(module: GraphModule) -> None:
 
 def _written_view(node: Node) -> Node | None:
     """The exchanged view that `node` is the local tensor of, if the graph writes into that."""
-    if not getattr(node.target, "__name__", str(node.target)).endswith("to_local"):
+    if not is_to_local(node):
         return None
     source = node.all_input_nodes[0]
-    is_tied = isinstance(value_of(source), DTensor) and tie_of(value_of(source))
-    return source if is_tied and value_of(node)._version else None
+    return source if tie_of(value_of(source)) and value_of(node)._version else None
 
 
 def _shares_memory(value: object, piece: torch.Tensor) -> bool:

@@ -10,13 +10,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..tensor.ledger import record_local_writes
-from ..tensor.local_piece import wraps_piece
 from ..tensor.roots import keep_offset, offset_of, stored_local
 from ..tensor.tie import refresh, require_enabled
 from ..tensor.tied_ops import needs_of, tie_of
-from ..tensor.watching import note_writes
 from ..tensor.wrapper import wrap
-from ..tensor.write_through import WriteThrough, prepare_for_write
+from ..tensor.write_through import WriteThrough
 from .tangents import note_written
 
 
@@ -30,9 +28,6 @@ def run_with_ties(
     refreshed = refresh(needs) if needs else ()
     for write in writes:
         write.begin(refreshed, may_fail_midway=False)
-    for at in written:
-        if wraps_piece(args[at]):
-            prepare_for_write(stored_local(args[at])._view)
     inputs = list(args)
     for at in tied:
         with torch.inference_mode(args[at].is_inference()), torch.enable_grad():
@@ -42,7 +37,6 @@ def run_with_ties(
         outputs = compiled(*inputs)
     finally:
         record_local_writes(args[at] for at in written if at not in histories)
-    note_writes([args[at] for at in written if wraps_piece(args[at])])
     note_written(inputs[at] for at in written)
     for at, history in histories.items():
         with torch.set_grad_enabled(inputs[at].grad_fn is not history):

@@ -29,6 +29,7 @@ from ..sharding.plan.strategy import local_sharding
 from ..sharding.solver.search import solve
 from ..tensor.exchange_tie import ExchangeTie
 from ..tensor.ledger import Region
+from ..tensor.loan_tie import LoanTie
 from ..tensor.roots import Root, global_layout, is_view, root_of, stored_local
 from ..tensor.tie import Tie, stale_links
 from ..tensor.tied import is_out_of_date
@@ -102,7 +103,8 @@ def _explanation(source: DTensor, target: Layout) -> Explanation:
 
 def _of_existing(view: DTensor) -> Explanation:
     own, tie = Placed(global_layout(view), view.placements), tie_of(view)
-    links = [link for link in (tie.lineage() if tie else ()) if link.crosses_ranks]
+    lineage = tie.lineage() if tie else ()
+    links = [link for link in lineage if link.crosses_ranks and not isinstance(link, LoanTie)]
     base = links[-1].base if links else root_of(view)
     source, sharded = (
         Placed(base.layout, base.spec.placements),

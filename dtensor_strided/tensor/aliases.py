@@ -10,13 +10,16 @@ from .._torch.core import _are_we_tracing, _foreach_supported_types, _functional
 from .._torch.patches import Patches, untraced
 from ..runtime.tracing import is_traced
 from .ledger import existing_ledger, ledger_of, note_lent
-from .roots import global_layout, is_view, stored_local
+from .loan_tie import borrow
+from .local_piece import LocalPiece
+from .roots import global_layout, is_view, offset_of, stored_local
 from .tied import TiedDTensor, alias_of, settle_autograd
 from .tied_ops import tie_of
 from .wrapper import set_geometry
 
 
 def install(patches: Patches) -> None:
+    patches.set(DTensor, "__init__", _init_of(DTensor.__init__))
     patches.wrap(core.REDISTRIBUTE, _redistribute)
     patches.wrap((DTensor, "to_local"), _to_local)
     patches.set(DTensor, "data", property(torch.Tensor.data.__get__, _set_data))  # type: ignore[attr-defined]
@@ -27,6 +30,18 @@ def install(patches: Patches) -> None:
     patches.set(holder, "apply", _settling_apply(holder))
     _foreach_supported_types.append(TiedDTensor)
     patches.callback(_foreach_supported_types.remove, TiedDTensor)
+
+
+def _init_of(stock: Any) -> Any:
+    @untraced
+    def init(self: DTensor, *args: Any, **kwargs: Any) -> None:
+        offset_of(self)
+        if type(local := stored_local(self)) is LocalPiece:
+            borrow(self, local._view)
+        if torch.compiler.is_exporting():  # all that torch's own does is record the call for export
+            stock(self, *args, **kwargs)
+
+    return init
 
 
 def _redistribute(stock: Any, ctx: Any, source: DTensor, *args: Any) -> DTensor:

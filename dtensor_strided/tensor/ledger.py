@@ -71,8 +71,12 @@ class Ledger:
 
     def record_local_writes(self) -> None:
         """For a write that all ranks know of, though only some local tensors may show it."""
-        self._watch(self.own)
+        self.disregard_versions()
         self.record(None)
+
+    def disregard_versions(self) -> None:
+        """For changes of version that stand for no write but one that is recorded anyway."""
+        self._watch(self.own)
 
     def follow(self, own: torch.Tensor) -> None:
         """For a root that has a new local tensor with the same values."""

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.autograd.forward_ad import unpack_dual
-from torch.distributed.tensor import DTensor
 
 from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of, _pytree
 from .._torch.patches import untraced
@@ -48,13 +47,13 @@ class LocalPiece(torch.Tensor):
             return _call(func, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(_plain(self))
+        return repr(as_plain(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _plain(self).__reduce_ex__(protocol)
+        return as_plain(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _plain(self).clone().detach().requires_grad_(self.requires_grad)
+        return as_plain(self).clone().detach().requires_grad_(self.requires_grad)
 
 
 def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -69,6 +68,11 @@ def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
     has_gradients = view.requires_grad or unpack_dual(view).tangent is not None
     with torch.set_grad_enabled(has_gradients and torch.is_grad_enabled()):
         plain = to_local()
+    return as_piece(plain, view)
+
+
+def as_piece(plain: torch.Tensor, view: Any) -> torch.Tensor:
+    """If `view` was never filled, `plain` holds its values apart from it, and cannot be written."""
     piece = plain.as_subclass(LocalPiece)
     vars(piece).update(vars(plain), _view=view)
     return piece
@@ -79,32 +83,10 @@ def on_plain_tensors(graph: Callable[..., Any], written: list[int]) -> Callable[
 
     @untraced
     def run(*args: Any) -> Any:
-        plain = [_plain(arg) if type(arg) is LocalPiece else arg for arg in args]
+        plain = [as_plain(arg) if type(arg) is LocalPiece else arg for arg in args]
         with DisableTorchFunctionSubclass():
             _prepare(_pieces_in([args[at] for at in written]))
             return _watching(args, lambda: graph(*plain))
-
-    return run
-
-
-def wraps_piece(tensor: Any) -> bool:
-    """Whether this is a DTensor that `from_local` made of a piece, or a view of one."""
-    return isinstance(tensor, DTensor) and type(stored_local(tensor)) is LocalPiece
-
-
-def on_plain_locals(graph: Callable[..., Any]) -> Callable[..., Any]:
-    """The same for pieces inside DTensors. Whoever knows that it writes them must pass that on."""
-
-    @untraced
-    def run(*args: Any) -> Any:
-        pieces = [(arg, stored_local(arg)) for arg in args if wraps_piece(arg)]
-        for tensor, piece in pieces:
-            tensor._local_tensor = _plain(piece)
-        try:
-            return graph(*args)
-        finally:
-            for tensor, piece in pieces:
-                tensor._local_tensor = piece
 
     return run
 
@@ -184,6 +166,6 @@ def _adopt(result: Any, pieces: list[LocalPiece]) -> None:
                 return
 
 
-def _plain(piece: torch.Tensor) -> torch.Tensor:
+def as_plain(piece: torch.Tensor) -> torch.Tensor:
     with DisableTorchFunctionSubclass():
         return piece.as_subclass(torch.Tensor)

@@ -93,18 +93,9 @@ def as_root(view: DTensor) -> DTensor:
 
 
 def install(patches: Patches) -> None:
-    stock_init = DTensor.__init__
-
-    @untraced
-    def init(self: DTensor, *args: Any, **kwargs: Any) -> None:
-        offset_of(self)
-        if torch.compiler.is_exporting():  # all that torch's own does is record the call for export
-            stock_init(self, *args, **kwargs)
-
-    patches.set(DTensor, "__init__", init)
     patches.set(DTensor, "storage_offset", _storage_offset)
-    patches.wrap((DTensor, "__reduce_ex__"), _reduce)
-    patches.wrap((DTensor, "__deepcopy__"), _deepcopy)
+    patches.wrap((DTensor, "__reduce_ex__"), reduce_as_root)
+    patches.wrap((DTensor, "__deepcopy__"), deepcopy_as_root)
 
 
 @untraced
@@ -114,12 +105,12 @@ def _storage_offset(tensor: DTensor) -> int:
     return offset_of(tensor)
 
 
-def _reduce(stock: Any, tensor: DTensor, protocol: int) -> Any:
+def reduce_as_root(stock: Any, tensor: DTensor, protocol: int) -> Any:
     """Torch saves and copies a wrapper only at offset 0, so a view goes as a root of its own."""
     return stock(as_root(tensor) if is_view(tensor) else tensor, protocol)
 
 
-def _deepcopy(stock: Any, tensor: DTensor, memo: dict[int, Any]) -> Any:
+def deepcopy_as_root(stock: Any, tensor: DTensor, memo: dict[int, Any]) -> Any:
     if not (is_view(tensor) and tensor.is_leaf):
         return stock(tensor, memo)
     root = as_root(tensor)

@@ -25,7 +25,7 @@ from ..runtime.call_site import TORCH_FOLDER
 from ..runtime.specs import Spec
 from .ledger import region_of
 from .local_piece import hand_out
-from .roots import Root, as_root, offset_of, root_of, stored_local
+from .roots import Root, as_root, deepcopy_as_root, offset_of, reduce_as_root, root_of, stored_local
 from .tie import Tie, deferral, deferred, fill_new, needs_collective
 from .tied_ops import refresh_views, run_on_buffers, tie_of
 from .wrapper import wrap
@@ -149,14 +149,14 @@ class TiedDTensor(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         current_local(self)
-        return super().__reduce_ex__(protocol)
+        return reduce_as_root(DTensor.__reduce_ex__, self, protocol)  # after disable() too
 
     def __copy__(self) -> torch.Tensor:
         return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         current_local(self)
-        return super().__deepcopy__(memo)
+        return deepcopy_as_root(DTensor.__deepcopy__, self, memo)
 
     def _require_current(self, action: str) -> None:
         """For what users call on one rank alone. A backward pass runs on all, and may send."""

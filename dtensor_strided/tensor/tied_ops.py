@@ -24,7 +24,6 @@ def tie_of(tensor: torch.Tensor) -> Tie | None:
 
 
 def refresh_views(views: Iterable[Any]) -> None:
-    require_enabled()
     if needs := needs_of(views):
         refresh(needs)
 

@@ -22,8 +22,7 @@ from .._torch.core import (
 from .._torch.patches import Handler, Op, Patches, handler_tables, untraced
 from ..runtime.fallbacks import op_named
 from .ledger import live_ties, record_writes
-from .local_piece import LocalPiece
-from .roots import is_view, root_of
+from .roots import is_view
 from .tied_ops import tie_of
 from .write_rules import check_unchanged, written_arguments, written_tensors
 from .write_through import pass_on
@@ -62,9 +61,6 @@ def note_writes(tensors: list[DTensor]) -> None:
     for tensor in tensors:
         if tie_of(tensor) is None:
             record_writes((tensor,))
-            if type(local := root_of(tensor).local) is LocalPiece:  # which `from_local` wrapped
-                with DisableTorchFunctionSubclass():
-                    pass_on(local._view)
         else:  # torch gave the op to another subclass of DTensor, which wrote into the buffer
             with DisableTorchFunctionSubclass():
                 pass_on(tensor)

@@ -53,6 +53,8 @@ class WriteThrough:
             for store in self._reading:
                 if not store.tie.crosses_ranks or (is_real and store.tie not in refreshed):
                     store.reload()
+                    if store.tie.crosses_ranks:  # The ties below were refreshed from old values.
+                        refreshed = ()
             self._has_old_values = is_real and not self.write.overwrites
             if self._has_old_values and may_fail_midway:
                 self._backup = each_once(self.write.local).clone()
@@ -84,14 +86,14 @@ class WriteThrough:
 
 def prepare_for_write(view: Any) -> None:
     """For a write that is about to be made, straight into the local tensor of a tied view."""
-    _write_to_current(view).begin()
+    write_to_current(view).begin()
 
 
 def pass_on(view: Any) -> None:
     """For such a write, once it has been made."""
     tie = view._tie
     try:
-        write = _write_to_current(view)
+        write = write_to_current(view)
         write.confirm()
     except BaseException:
         tie.note_write(None, count=0)  # the buffer has a write that the base has not
@@ -100,11 +102,15 @@ def pass_on(view: Any) -> None:
     write.commit(everywhere=not tie.needs_other_ranks)
 
 
-def _write_to_current(view: Any) -> WriteThrough:
+def write_to_current(view: Any) -> WriteThrough:
     write = WriteThrough(view)
-    if any(stale_links(*need) for need in [(view._tie, write.write.region), *write.needs]):
-        raise StridedError(
-            "this tensor is the to_local() of a view whose base has been written since, so a "
-            "write to it cannot be passed on. Take the view again."
-        )
-    return write
+    if not any(stale_links(*need) for need in [(view._tie, write.write.region), *write.needs]):
+        return write
+    if all(link.was_filled for link in view._tie.lineage()):
+        whose, remedy = "whose base has been written since", "Take the view again."
+    else:
+        whose, remedy = "that a compiled graph took", "Return the view itself, or a clone()."
+    raise StridedError(
+        f"this tensor is the to_local() of a view {whose}, so a write to it cannot be passed on. "
+        + remedy
+    )

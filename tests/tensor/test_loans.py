@@ -1,0 +1,196 @@
+"""A DTensor that `from_local` made of the `to_local()` of an exchanged view."""
+
+import contextlib
+import io
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.experimental import local_map
+
+import dtensor_strided as ds
+from tests.cases import table
+from tests.harness import assert_same, on_ranks
+from tests.tensor.test_unseen_writes import levels, pair, wrapped_again
+
+
+def local(t):
+    return t.to_local() if isinstance(t, DTensor) else t
+
+
+def again(t):
+    return wrapped_again(t) if isinstance(t, DTensor) else t
+
+
+WRITES = {
+    "whole": lambda t: t.clamp_(min=30),
+    "element": lambda t: t.__setitem__((2, 1), 7),
+    "tail": lambda t: t[2:].add_(1),
+    "head": lambda t: t[:3].clamp_(min=30),
+    "copy": lambda t: t[2:].copy_(torch.ones_like(t[:3])),
+    "flat": lambda t: t.view(-1).mul_(2),
+    "out": lambda t: torch.neg(t, out=t),
+    "foreach": lambda t: torch._foreach_add_([t[:1], t[3:]], 5),
+    "indexed": lambda t: t.__setitem__([0, 4], -1),
+    "local": lambda t: local(t).mul_(2),
+    "local of a transpose": lambda t: local(t.t()).mul_(2),
+    "local of a slice": lambda t: local(t[2:]).mul_(2),
+    "a loan of a loan": lambda t: again(t[1:])[1:].mul_(2),
+}
+
+
+@on_ranks(2, 3)
+@levels
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_write_reaches_the_base_and_puts_no_old_values_back(world, keep_sharded, mode):
+    for write in WRITES.values():
+        with ds.enable(keep_sharded=keep_sharded), mode():
+            x, plain = pair(world)
+            loan = wrapped_again(x[3:])
+            held, sibling = loan[1:], x[1:6]
+            write(loan), write(plain[3:])
+            assert_same(x, plain)
+            assert_same(sibling, plain[1:6])
+            assert_same(held, plain[4:], geometry=False)  # the loan is a root, at offset 0
+            x.to_local().data.mul_(2), plain.mul_(2)
+            write(loan), write(plain[3:])
+            assert_same(x, plain)
+
+
+@on_ranks(2)
+@levels
+def test_an_out_of_date_view_of_it_puts_no_old_values_back(world, keep_sharded):
+    with ds.enable(keep_sharded=keep_sharded):
+        x, plain = pair(world)
+        loan = wrapped_again(x[3:])
+        held = loan[2:]
+        loan.add_(1), plain[3:].add_(1)
+        x.to_local().data.mul_(2), plain.mul_(2)
+        held.neg_(), plain[5:].neg_()
+        assert_same(x, plain)
+
+
+@on_ranks(2)
+@levels
+def test_a_write_after_one_to_the_base_raises_and_changes_nothing(world, keep_sharded):
+    with ds.enable(keep_sharded=keep_sharded):
+        x, plain = pair(world)
+        loan = wrapped_again(x[3:])
+        x.add_(1), plain.add_(1)
+        for write in WRITES.values():
+            with pytest.raises(ds.StridedError, match="has been written since"):
+                write(loan)
+            assert_same(x, plain)
+
+
+@on_ranks(2)
+@levels
+@table("target", {"itself": lambda t: t, "a slice": lambda t: t[2:]})
+def test_a_compiled_write_reaches_the_base(world, keep_sharded, target):
+    options = {"backend": "aot_eager", "fullgraph": True}
+    with ds.enable(keep_sharded=keep_sharded):
+        x, plain = pair(world)
+        loan = wrapped_again(x[3:])
+        torch.compile(lambda t: t.mul_(2) + 1, **options)(target(loan))
+        torch.compile(lambda t: target(t).add_(3) + 1, **options)(loan)
+        target(plain[3:]).mul_(2).add_(3)
+        assert_same(x, plain)
+
+
+@on_ranks(2)
+@levels
+def test_what_a_compiled_function_returns_of_it_passes_its_writes_on(world, keep_sharded):
+    mesh, placements = world.mesh(), [Shard(0) if keep_sharded else Replicate()]
+
+    def wrap(piece):
+        return DTensor.from_local(piece, mesh, placements)
+
+    cases = [
+        (lambda x: x[1:5].to_local(), wrap),
+        (lambda x: x[1:5].to_local(), lambda t: wrap(t.add_(0)).t().to_local()),
+        (lambda x: x[1:5], lambda v: v.to_local()),
+        (lambda x: x[1:5], lambda v: wrap(v.to_local()).t()),
+    ]
+    with ds.enable(keep_sharded=keep_sharded):
+        for outside, inside in cases:
+            x, plain = pair(world)
+            result = torch.compile(inside, backend="aot_eager", fullgraph=True)(outside(x))
+            result.mul_(2), plain[1:5].mul_(2)
+            assert_same(x, plain)
+
+
+@on_ranks(2)
+@levels
+def test_the_local_tensor_of_a_view_that_a_graph_exchanged_refuses_writes(world, keep_sharded):
+    def wrapped(x):
+        view = x[1:5]
+        return DTensor.from_local(view.to_local(), x.device_mesh, view.placements)
+
+    def on_one_rank(x):
+        piece = x[1:5].to_local()
+        return piece if world.rank else piece * 1
+
+    def of_an_intermediate(x):
+        return (x * 1)[1:5].to_local()
+
+    def part(x):
+        return x[1:5].to_local().add_(0).chunk(1)[0].t().t()
+
+    with ds.enable(keep_sharded=keep_sharded):
+        x, plain = pair(world)
+        for function in (wrapped, on_one_rank, of_an_intermediate, part):
+            result = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
+            assert torch.equal(local(result), x[1:5].to_local())
+            if function is of_an_intermediate or (function is on_one_rank and not world.rank):
+                result.mul_(2)
+            else:
+                with pytest.raises(ds.StridedError, match="a compiled graph took"):
+                    result.mul_(2)
+            assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_a_returned_local_tensor_keeps_its_gradient_placements(world):
+    def local_rows(x):
+        return x[2:6].to_local(grad_placements=[Partial()])
+
+    x, plain = pair(world)
+    torch.compile(local_rows, backend="aot_eager")(x.requires_grad_()).sum().backward()
+    (plain.requires_grad_()[2:6] * world.size).sum().backward()
+    assert_same(x.grad, plain.grad)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_from_local_finds_the_strides_of_a_view_whose_pieces_have_one_row(world, dim):
+    plain = world.numbered(8, 8)
+    with ds.enable(keep_sharded=True):
+        view = world.place(plain, [Shard(dim)]).narrow(dim, 2, 3)
+        copy = local_map(torch.clone, list(view.placements))(view)
+        assert_same(copy, plain.narrow(dim, 2, 3).clone())
+
+
+@on_ranks(2)
+@levels
+def test_a_checkpoint_loads_through_it(world, keep_sharded):
+    with ds.enable(keep_sharded=keep_sharded):
+        x, plain = pair(world)
+        folder = world.tmp_path
+        dcp.save({"rows": x[:5] * 3}, checkpoint_id=folder)
+        dcp.load({"rows": wrapped_again(x[3:])}, checkpoint_id=folder)
+        plain[3:] = plain[:5] * 3
+        assert_same(x, plain)
+
+
+@on_ranks(2)
+def test_it_is_read_and_saved_as_any_other_root(world):
+    x, plain = pair(world)
+    loan = wrapped_again(x[3:])
+    assert ds.explain(loan).kind == "alias"
+    x.add_(1)
+    ds.disable()
+    assert_same(loan + 1, plain[3:] + 1)
+    file = io.BytesIO()
+    torch.save(loan, file)
+    assert b"dtensor_strided" not in file.getvalue()
