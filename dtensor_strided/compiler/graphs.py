@@ -22,6 +22,7 @@ from ..errors import StridedError
 from ..runtime import specs
 from ..settings import settings
 from ..tensor.ledger import existing_ledger
+from ..tensor.loan_tie import first_lender
 from ..tensor.local_piece import LocalPiece, on_plain_tensors
 from ..tensor.roots import root_of
 from ..tensor.tied import TiedDTensor
@@ -47,9 +48,10 @@ def _note_first_versions(stock: Any, output_graph: OutputGraph, *args: Any, **kw
     """A stand-in may start at any version. Dynamo's list of them fits until it drops inputs."""
     inputs = output_graph.graph.find_nodes(op="placeholder")
     tensors = [node for node in inputs if isinstance(value_of(node), torch.Tensor)]
-    versions = output_graph.root_tracer._input_versions_at_beginning
-    for node, version in zip(tensors, versions, strict=False):
-        node.meta["first_version"] = version
+    if any(node.type is LocalPiece for node in tensors):
+        versions = output_graph.root_tracer._input_versions_at_beginning
+        for node, version in zip(tensors, versions, strict=True):
+            node.meta["first_version"] = version
     return stock(output_graph, *args, **kwargs)
 
 
@@ -202,7 +204,7 @@ def _check_written_aliases(args: Sequence[Any], dtensors: list[int], written: li
     """A graph takes its inputs for separate tensors, and no guard says that they still are."""
     aliases: dict[int, list[int]] = {}
     for at in dtensors:
-        aliases.setdefault(args[at].untyped_storage()._cdata, []).append(at)
+        aliases.setdefault(first_lender(args[at]).untyped_storage()._cdata, []).append(at)
     for group in aliases.values():
         for first, second in combinations(group, 2):
             pair = [args[first], args[second]]
@@ -214,6 +216,8 @@ def _check_written_aliases(args: Sequence[Any], dtensors: list[int], written: li
 
 
 def _may_share_elements(pair: list[torch.Tensor]) -> bool:
+    if pair[0].untyped_storage()._cdata != pair[1].untyped_storage()._cdata:
+        pair = [*map(first_lender, pair)]
     if pair[0].dtype != pair[1].dtype:
         return True
     return bool(compute_overlapping_tensors(pair, symbolic=False))

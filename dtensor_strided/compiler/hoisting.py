@@ -15,8 +15,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from .._torch.compiler import _EnableTorchFunction, _set_grad_enabled
 from ..ops.as_strided_autograd import is_replayed, replayable
-from ..tensor.local_piece import as_piece
 from ..tensor.tie import deferred
+from ..tensor.tied import is_out_of_date
 from .lent_nodes import lent_nodes
 from .nodes import (
     changes_geometry,
@@ -26,6 +26,7 @@ from .nodes import (
     storage_of,
     value_of,
 )
+from .returned_pieces import piece_of
 
 Epilogue = Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]
 
@@ -65,7 +66,8 @@ def hoist_views(module: GraphModule, examples: Sequence[Any]) -> Epilogue | None
         if key not in copies:
             if node in exchanged:
                 view = copy(node.all_input_nodes[0], fetches=False)
-                copies[key] = after.call_function(as_piece, (keep(node), view))
+                is_current = not is_out_of_date(value_of(node.all_input_nodes[0]))
+                copies[key] = after.call_function(piece_of, (view, keep(node), is_current))
             elif node in views:
                 args, kwargs = torch.fx.map_arg(
                     (node.args, node.kwargs), lambda n: copy(n, fetches)

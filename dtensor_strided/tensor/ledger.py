@@ -125,6 +125,12 @@ def ledger_of(tensor: DTensor) -> Ledger:
     return ledger
 
 
+def watch_only(tensor: DTensor, counter: torch.Tensor) -> Ledger:
+    """Gives a new root a ledger that learns of unseen writes from `counter` alone."""
+    ledger = tensor.untyped_storage()._strided_ledger = Ledger(counter)  # type: ignore[attr-defined]
+    return ledger
+
+
 def existing_ledger(tensor: DTensor) -> Ledger | None:
     return getattr(tensor.untyped_storage(), "_strided_ledger", None)
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._torch.core import DisableTorchFunctionSubclass
-from .ledger import Region, ledger_of, region_of
+from .ledger import Region, new_counter, region_of, watch_only
 from .local_piece import as_plain
 from .roots import root_of, set_root, stored_local
 from .tie import Store, Tie, Write
 from .tied import TiedDTensor
+from .tied_ops import tie_of
 from .write_through import pass_on, prepare_for_write, write_to_current
 
 
@@ -19,10 +20,14 @@ class LoanTie(Tie):
     was_filled = True
 
     def __init__(self, borrower: Any, lender: Any) -> None:
-        crosses_ranks = lender._tie.needs_other_ranks
-        super().__init__(root_of(borrower), ledger_of(borrower), region_of(borrower), crosses_ranks)
+        source = lender._tie
+        if source.loan_counter is None:
+            source.loan_counter = new_counter()
+        # The buffer is the base's own memory on some ranks, which alone would see its writes.
+        ledger = watch_only(borrower, source.loan_counter)
+        super().__init__(root_of(borrower), ledger, region_of(borrower), source.needs_other_ranks)
         self.lender, self.local, self.stale = lender, stored_local(borrower), ()
-        self.counter = lender._tie.counter
+        self.counter = source.counter
 
     @classmethod
     def fill(cls, ties: Sequence["LoanTie"], is_refresh: bool) -> None:
@@ -57,7 +62,7 @@ class _Store(Store):
 
     def run(self) -> bool:
         pass_on(self.tie.lender)
-        self.tie.ledger.disregard_versions()  # That bumped the counter, and is no second write.
+        self.tie.ledger.disregard_versions()  # The lender counted this same write.
         return True
 
 
@@ -68,3 +73,9 @@ def borrow(tensor: Any, lender: Any) -> None:
         tie = LoanTie(tensor, lender)
         set_root(tensor, tie.base._replace(tie=tie))
     tensor.__class__, tensor._tie = TiedDTensor, tie
+
+
+def first_lender(tensor: Any) -> Any:
+    """The view that `tensor` lies in through all its loans, or else `tensor` itself."""
+    links = list(tie.lineage()) if (tie := tie_of(tensor)) else [None]
+    return first_lender(links[-1].lender) if isinstance(links[-1], LoanTie) else tensor

@@ -72,7 +72,6 @@ def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
 
 
 def as_piece(plain: torch.Tensor, view: Any) -> torch.Tensor:
-    """If `view` was never filled, `plain` holds its values apart from it, and cannot be written."""
     piece = plain.as_subclass(LocalPiece)
     vars(piece).update(vars(plain), _view=view)
     return piece

@@ -52,6 +52,7 @@ class Write(NamedTuple):
 
 class Tie(ABC):
     counter: torch.Tensor | None = None  # the version counter of what `to_local()` hands out
+    loan_counter: torch.Tensor | None = None  # counts the writes through it, once it has lent
     serial: Serial = ()  # of the exchange that first filled it; equal on the ranks that took part
     was_filled = False
     local: torch.Tensor

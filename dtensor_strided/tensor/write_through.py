@@ -82,6 +82,9 @@ class WriteThrough:
                 store.tie.bump_version()
         finally:  # a store that fails leaves every view out of date
             ledger.record(region, faithful)
+            for store in self._stores:
+                if store.tie.loan_counter is not None:
+                    torch.autograd.graph.increment_version(store.tie.loan_counter)
 
 
 def prepare_for_write(view: Any) -> None:
@@ -109,7 +112,7 @@ def write_to_current(view: Any) -> WriteThrough:
     if all(link.was_filled for link in view._tie.lineage()):
         whose, remedy = "whose base has been written since", "Take the view again."
     else:
-        whose, remedy = "that a compiled graph took", "Return the view itself, or a clone()."
+        whose, remedy = "that a compiled graph took", "Take it outside the graph, or clone() it."
     raise StridedError(
         f"this tensor is the to_local() of a view {whose}, so a write to it cannot be passed on. "
         + remedy

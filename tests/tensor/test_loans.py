@@ -120,34 +120,84 @@ def test_what_a_compiled_function_returns_of_it_passes_its_writes_on(world, keep
             assert_same(x, plain)
 
 
+def wrapped_rows(x):
+    view = x[1:7]
+    return DTensor.from_local(view.to_local(), x.device_mesh, view.placements)
+
+
+def with_a_graph_break(x):
+    piece = x[1:7].to_local()
+    torch._dynamo.graph_break()
+    return piece.add_(0)
+
+
+@on_ranks(3)
+@levels
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_the_local_tensor_of_a_view_that_a_graph_took_passes_writes_on(world, keep_sharded, mode):
+    cases = [
+        (wrapped_rows, lambda x: x[1:7]),
+        (lambda x: x[1:7][:, 1:].to_local().t().t(), lambda x: x[1:7, 1:]),
+    ]
+    if mode is contextlib.nullcontext:
+        cases.append((with_a_graph_break, lambda x: x[1:7]))
+    with ds.enable(keep_sharded=keep_sharded), mode():
+        for function, view_of in cases:
+            x, plain = pair(world)
+            result = torch.compile(function, backend="aot_eager")(x)
+            assert torch.equal(local(result), view_of(x).to_local())
+            result.mul_(2), view_of(plain).mul_(2)
+            assert_same(x, plain)
+
+
 @on_ranks(2)
 @levels
-def test_the_local_tensor_of_a_view_that_a_graph_exchanged_refuses_writes(world, keep_sharded):
-    def wrapped(x):
-        view = x[1:5]
-        return DTensor.from_local(view.to_local(), x.device_mesh, view.placements)
-
-    def on_one_rank(x):
+def test_a_graph_may_return_the_local_tensor_on_one_rank_alone(world, keep_sharded):
+    def rows(x):
         piece = x[1:5].to_local()
         return piece if world.rank else piece * 1
 
-    def of_an_intermediate(x):
-        return (x * 1)[1:5].to_local()
-
-    def part(x):
-        return x[1:5].to_local().add_(0).chunk(1)[0].t().t()
-
     with ds.enable(keep_sharded=keep_sharded):
+        x, _ = pair(world)
+        assert torch.equal(torch.compile(rows, backend="aot_eager")(x), x[1:5].to_local())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_local_tensor_that_its_graph_outdated_refuses_writes(world, mode):
+    def rows(x):
+        piece = x[1:5].to_local()
+        x.add_(1)
+        return piece
+
+    with mode():
         x, plain = pair(world)
-        for function in (wrapped, on_one_rank, of_an_intermediate, part):
-            result = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
-            assert torch.equal(local(result), x[1:5].to_local())
-            if function is of_an_intermediate or (function is on_one_rank and not world.rank):
-                result.mul_(2)
-            else:
-                with pytest.raises(ds.StridedError, match="a compiled graph took"):
-                    result.mul_(2)
-            assert_same(x, plain)
+        piece = torch.compile(rows, backend="aot_eager")(x)
+        assert torch.equal(piece * 1, plain[1:5])
+        with pytest.raises(ds.StridedError, match="a compiled graph took"):
+            piece.mul_(2)
+        assert_same(x, plain + 1)
+
+
+@on_ranks(3)
+def test_ranks_agree_on_whether_a_view_of_it_is_out_of_date(world):
+    with ds.enable(keep_sharded=True):
+        x, plain = pair(world)
+        view = x[1:7]
+        held, piece = wrapped_again(view)[1:5], view.to_local()
+        piece.mul_(2), view.add_(1), plain[1:7].mul_(2).add_(1)
+        assert_same(held, plain[2:6], geometry=False)
+        x.add_(0)
+        assert_same(held + 0, plain[2:6] + 0)
+
+
+@on_ranks(2)
+def test_a_graph_that_writes_it_refuses_its_base_as_another_input(world):
+    x, plain = pair(world)
+    step = torch.compile(lambda a, b: a.add_(1).sum() + b.sum(), backend="aot_eager")
+    with pytest.raises(ds.StridedError, match="another is a view"):
+        step(wrapped_again(x[1:7]), x)
+    assert_same(x, plain)
 
 
 @on_ranks(2)
