@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -84,10 +84,14 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
     if output_graph.export or not (has_dtensors or plain_tensors):
         return operator.call
     pass_on_local_writes(module)
-    twins, inputs = _twins(module), _unboxed(examples)
+    # Dynamo builds tensors of static address, such as an optimizer's, into the module.
+    built_in = [node for node in module.graph.find_nodes(op="get_attr") if storage_of(node)]
+    statics = [operator.attrgetter(str(node.target))(module) for node in built_in]
+    twins, inputs = [*_twins(module), *map(value_of, built_in)], [*_unboxed(examples), *statics]
     dtensors = [at for at, twin in enumerate(twins) if isinstance(twin, DTensor)]
     written = [at for at in dtensors if _was_written(twins[at])]
-    tied = [at for at in dtensors if isinstance(inputs[at], TiedDTensor)]
+    passed = len(inputs) - len(statics)
+    tied = [at for at in dtensors if at < passed and isinstance(inputs[at], TiedDTensor)]
 
     guards.guard_settings(output_graph)
     runs_alone = _runs_alone(output_graph)
@@ -99,6 +103,7 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
     epilogue = None if runs_alone else hoist_views(module, examples)
     _check_remaining_aliases(module, [twins[at].untyped_storage()._cdata for at in tied])
     tag = guards.cache_tag(output_graph, has_dtensors)
+    references = [ref(tensor) for tensor in statics]  # The graph's guards say that they are alive.
     tracks_write = any(inputs[at].requires_grad for at in written)
 
     def compiler(compile_graph: Callable[[], Compiled]) -> Compiled:
@@ -115,7 +120,7 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
             compiled = compile_graph()
         if not (tied or written or epilogue):
             return compiled
-        return _linked(compiled, dtensors, tied, written, epilogue)
+        return _linked(compiled, references, dtensors, tied, written, epilogue)
 
     return compiler
 
@@ -144,12 +149,13 @@ def _unboxed(args: Sequence[Any]) -> Sequence[Any]:
     return [*args[0], *args[1:]] if args and type(args[0]) is list else args
 
 
-def _boxed(compiled: Compiled, args: Sequence[Any]) -> Compiled:
-    """`compiled`, as a function of ``_unboxed(args)``."""
-    if type(args[0]) is not list:
-        return compiled
+def _on_operands(compiled: Compiled, args: Sequence[Any]) -> Compiled:
+    """`compiled`, as a function of ``_unboxed(args)``, and then of tensors that it has already."""
+    end = len(_unboxed(args))
+    if not args or type(args[0]) is not list:
+        return lambda *flat: compiled(*flat[:end])
     count = len(args[0])
-    return lambda *flat: compiled(list(flat[:count]), *flat[count:])
+    return lambda *flat: compiled(list(flat[:count]), *flat[count:end])
 
 
 def _runs_alone(output_graph: OutputGraph) -> bool:
@@ -182,6 +188,7 @@ def _check_remaining_aliases(module: GraphModule, tied: list[int]) -> None:
 
 def _linked(
     compiled: Compiled,
+    statics: Sequence[Callable[[], Any]],
     dtensors: list[int],
     tied: list[int],
     written: list[int],
@@ -189,10 +196,11 @@ def _linked(
 ) -> Compiled:
     @untraced
     def run(*args: Any) -> Any:
-        if written:
-            _check_written_aliases(_unboxed(args), dtensors, written)
         if tied or written:
-            outputs = run_with_ties(_boxed(compiled, args), _unboxed(args), tied, written)
+            operands = [*_unboxed(args), *(static() for static in statics)]
+            if written:
+                _check_written_aliases(operands, dtensors, written)
+            outputs = run_with_ties(_on_operands(compiled, args), operands, tied, written)
         else:
             outputs = compiled(*args)
         return epilogue(args, outputs) if epilogue else outputs

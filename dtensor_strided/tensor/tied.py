@@ -60,6 +60,8 @@ class TiedDTensor(DTensor):
         return local if _only_inspected(local) else current_local(self)
 
     _local_tensor = property(_read_local, _local_tensor_slot.__set__)
+    # Dynamo builds a tensor of static address into its graph, where no tie would be followed.
+    _dynamo_static_input_type = property(lambda self: None, lambda self, kind: None)
 
     @classmethod
     @untraced
