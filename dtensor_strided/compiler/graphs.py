@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -14,7 +14,6 @@ from .._torch import compiler as hooks
 from .._torch.compiler import (
     OutputGraph,
     _clear_DTensor_sharding_propagator_cache,
-    compute_overlapping_tensors,
     fullgraph_capture,
 )
 from .._torch.patches import Patches, untraced
@@ -22,12 +21,12 @@ from ..errors import StridedError
 from ..runtime import specs
 from ..settings import settings
 from ..tensor.ledger import existing_ledger
-from ..tensor.loan_tie import first_lender
 from ..tensor.local_piece import LocalPiece, on_plain_tensors
 from ..tensor.roots import root_of
 from ..tensor.tied import TiedDTensor
 from ..tensor.tied_ops import tie_of
 from . import faults, guards, tangents
+from .aliased_inputs import check_written_aliases
 from .hoisting import Epilogue, hoist_views
 from .local_writes import pass_on_local_writes
 from .nodes import storage_of, value_of
@@ -61,20 +60,21 @@ def _compile(
     # Dynamo compiles a module again for each `specialize_on`, when its tracing state is gone.
     if module not in _compilers:
         _compilers[module] = _prepare(output_graph, module, examples)
-    pieces = [at for at, example in enumerate(examples) if type(example) is LocalPiece]
-    inputs = module.graph.find_nodes(op="placeholder")
-    written = [at for at in pieces if _has_new_version(inputs[at])]
+    written = _written_pieces(module, examples)
 
     def compile_graph() -> Compiled:
         compiled = stock(output_graph, module, examples)
-        return on_plain_tensors(compiled, written) if pieces else compiled
+        has_pieces = any(type(example) is LocalPiece for example in examples)
+        return on_plain_tensors(compiled, written) if has_pieces else compiled
 
     return _compilers[module](compile_graph)
 
 
-def _has_new_version(node: Node) -> bool:
-    version = value_of(node)._version
-    return bool(version != node.meta.get("first_version", version))
+def _written_pieces(module: GraphModule, examples: list[Any]) -> list[int]:
+    inputs = module.graph.find_nodes(op="placeholder")
+    pieces = {at: inputs[at] for at, example in enumerate(examples) if type(example) is LocalPiece}
+    versions = {at: value_of(node)._version for at, node in pieces.items()}
+    return [at for at, now in versions.items() if pieces[at].meta.get("first_version", now) != now]
 
 
 def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]) -> Compiler:
@@ -90,6 +90,9 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
     twins, inputs = [*_twins(module), *map(value_of, built_in)], [*_unboxed(examples), *statics]
     dtensors = [at for at, twin in enumerate(twins) if isinstance(twin, DTensor)]
     written = [at for at in dtensors if _was_written(twins[at])]
+    pieces = [
+        at + len(_unboxed(examples)) - len(examples) for at in _written_pieces(module, examples)
+    ]
     passed = len(inputs) - len(statics)
     tied = [at for at in dtensors if at < passed and isinstance(inputs[at], TiedDTensor)]
 
@@ -118,9 +121,10 @@ def _prepare(output_graph: OutputGraph, module: GraphModule, examples: list[Any]
             if plain_tensors:
                 faults.mend_plain_as_strided(patches)
             compiled = compile_graph()
-        if not (tied or written or epilogue):
+        if not (tied or written or pieces or epilogue):
             return compiled
-        return _linked(compiled, references, dtensors, tied, written, epilogue)
+        check = partial(check_written_aliases, places=dtensors + pieces, written=written + pieces)
+        return _linked(compiled, references, check, tied, written, epilogue)
 
     return compiler
 
@@ -189,43 +193,19 @@ def _check_remaining_aliases(module: GraphModule, tied: list[int]) -> None:
 def _linked(
     compiled: Compiled,
     statics: Sequence[Callable[[], Any]],
-    dtensors: list[int],
+    check: Callable[[Sequence[Any]], None],
     tied: list[int],
     written: list[int],
     epilogue: Epilogue | None,
 ) -> Compiled:
     @untraced
     def run(*args: Any) -> Any:
+        operands = [*_unboxed(args), *(static() for static in statics)]
+        check(operands)
         if tied or written:
-            operands = [*_unboxed(args), *(static() for static in statics)]
-            if written:
-                _check_written_aliases(operands, dtensors, written)
             outputs = run_with_ties(_on_operands(compiled, args), operands, tied, written)
         else:
             outputs = compiled(*args)
         return epilogue(args, outputs) if epilogue else outputs
 
     return run
-
-
-def _check_written_aliases(args: Sequence[Any], dtensors: list[int], written: list[int]) -> None:
-    """A graph takes its inputs for separate tensors, and no guard says that they still are."""
-    aliases: dict[int, list[int]] = {}
-    for at in dtensors:
-        aliases.setdefault(first_lender(args[at]).untyped_storage()._cdata, []).append(at)
-    for group in aliases.values():
-        for first, second in combinations(group, 2):
-            pair = [args[first], args[second]]
-            if (first in written or second in written) and _may_share_elements(pair):
-                raise StridedError(
-                    "a compiled function cannot write to one of its inputs when another is a view "
-                    "of the same base. Take the view inside the function."
-                )
-
-
-def _may_share_elements(pair: list[torch.Tensor]) -> bool:
-    if pair[0].untyped_storage()._cdata != pair[1].untyped_storage()._cdata:
-        pair = [*map(first_lender, pair)]
-    if pair[0].dtype != pair[1].dtype:
-        return True
-    return bool(compute_overlapping_tensors(pair, symbolic=False))

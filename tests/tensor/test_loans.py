@@ -197,6 +197,13 @@ def test_a_graph_that_writes_it_refuses_its_base_as_another_input(world):
     step = torch.compile(lambda a, b: a.add_(1).sum() + b.sum(), backend="aot_eager")
     with pytest.raises(ds.StridedError, match="another is a view"):
         step(wrapped_again(x[1:7]), x)
+    both = torch.compile(lambda piece, b: (piece.add_(1), b * 1), backend="aot_eager")
+    with pytest.raises(ds.StridedError, match="another is a view"):
+        both(x[1:7].to_local(), x)
+    assert_same(x, plain)
+
+    update = torch.compile(lambda b, a: b.add_(a.sum(0)), backend="aot_eager")
+    update(x, wrapped_again(x[1:7])), plain.add_(plain[1:7].sum(0))
     assert_same(x, plain)
 
 
