@@ -59,7 +59,7 @@ class Cost(NamedTuple):
 
 def run(options: Options) -> str:
     sizes = PLOTTED[:2] if options.quick else PLOTTED
-    timing = (1, 1) if options.quick else (8, 30)
+    timing = (1, 1) if options.quick else (20, 30)
     ranks = on_ranks(RANKS, measure, sizes, *timing, device=options.device)
     worst = {key: Cost(*map(max, *(rank[key] for rank in ranks))) for key in ranks[0]}
     if options.plot:
