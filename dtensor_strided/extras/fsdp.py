@@ -34,7 +34,7 @@ def _reset_param(stock: Any, fsdp_param: FSDPParam) -> None:
     stock(fsdp_param)
     if type(param) is TiedDTensor:
         param.__class__ = DTensor  # type: ignore[assignment]
-        del param._tie
+        del param._tie, param._crossed_ranks
     make_root(param)
     if (ledger := existing_ledger(param)) and before is not param._local_tensor:
         if ledger.ties:

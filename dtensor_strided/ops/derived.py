@@ -75,7 +75,7 @@ def _in_place(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
             raise StridedError(f"{op} cannot move the elements of a {type(tensor).__name__}")
         tensor.__class__ = type(view)
     if isinstance(view, TiedDTensor):
-        vars(tensor)["_tie"] = tie_of(view)
+        vars(tensor).update(_tie=tie_of(view), _crossed_ranks=view._crossed_ranks)
     set_root(tensor, root_of(view))
     tensor._spec, tensor._local_tensor = view._spec, stored_local(view)
     set_geometry(tensor, global_layout(view))

@@ -73,6 +73,7 @@ def borrow(tensor: Any, lender: Any) -> None:
         tie = LoanTie(tensor, lender)
         set_root(tensor, tie.base._replace(tie=tie))
     tensor.__class__, tensor._tie = TiedDTensor, tie
+    tensor._crossed_ranks = tie.crosses_ranks
 
 
 def first_lender(tensor: Any) -> Any:

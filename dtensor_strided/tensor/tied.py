@@ -52,6 +52,8 @@ class TiedDTensor(DTensor):
     # None for a view that is back in its root's own memory. It keeps this class, because
     # autograd replays the whole chain of views that made it.
     _tie: Tie | None
+    # Some view in that chain crosses ranks. If none does, other ranks may hold an ordinary DTensor.
+    _crossed_ranks = False
 
     @untraced
     def _read_local(self) -> torch.Tensor:
@@ -77,7 +79,9 @@ class TiedDTensor(DTensor):
                 settle_autograd((args, kwargs))
                 return func(*args, **(kwargs or {}))
         due: list[Tie] = []
-        outer, deferral.due = deferral.due, due
+        outer = deferral.due
+        if _any_crossed_ranks(args, kwargs):  # otherwise, send just what ranks without a tie do
+            deferral.due = due
         try:
             if len(types) > 1 and (others := _with_own_function(types)):
                 result = others[0].__torch_function__(func, others, args, kwargs)
@@ -201,6 +205,9 @@ def make_view(
     else:
         view = wrap(local, spec, offset, source, TiedDTensor)
         view._tie = tie
+        view._crossed_ranks = (tie is not None and tie.crosses_ranks) or (
+            isinstance(source, TiedDTensor) and source._crossed_ranks
+        )
     view._strided_root = root
     return view
 
@@ -220,6 +227,13 @@ def settle_autograd(tree: Any) -> None:
         if isinstance(tensor, torch.Tensor):
             with deferred(), suppress(RuntimeError):  # if autograd refuses it, using it says so
                 _ = tensor.grad_fn
+
+
+def _any_crossed_ranks(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
+    for arg in args:  # the commonest case, without a walk of the whole tree
+        if type(arg) is TiedDTensor and arg._crossed_ranks:
+            return True
+    return any(view._crossed_ranks for view in tied_in((args, kwargs)))
 
 
 def _with_own_function(types: tuple[type, ...]) -> tuple[Any, ...]:
