@@ -21,6 +21,7 @@ from torch._C import (  # type: ignore[attr-defined]
     _len_torch_dispatch_stack,
     _set_conj,
     _set_neg,
+    _swap_tensor_impl,
 )
 from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch._C._distributed_c10d import _register_work

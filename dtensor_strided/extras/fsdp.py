@@ -9,7 +9,7 @@ from .._torch.fsdp import FSDPParam, FSDPParamGroup
 from .._torch.patches import Patches
 from ..tensor.ledger import existing_ledger, record_local_writes
 from ..tensor.roots import make_root
-from ..tensor.tied import TiedDTensor
+from ..tensor.tied import untie
 
 
 def install(patches: Patches) -> None:
@@ -32,9 +32,7 @@ def _reset_param(stock: Any, fsdp_param: FSDPParam) -> None:
         return stock(fsdp_param)
     before = param._local_tensor
     stock(fsdp_param)
-    if type(param) is TiedDTensor:
-        param.__class__ = DTensor  # type: ignore[assignment]
-        del param._tie, param._crossed_ranks
+    untie(param)
     make_root(param)
     if (ledger := existing_ledger(param)) and before is not param._local_tensor:
         if ledger.ties:

@@ -1,4 +1,4 @@
-"""View ops that are defined by others: composite, in-place and copying variants."""
+"""View ops that are defined by others: composite and copying variants."""
 
 from typing import Any
 
@@ -6,12 +6,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._torch.patches import Handler, Op, handler_of, untraced
-from ..errors import StridedError
 from ..runtime.fallbacks import composite_ops, decompose
-from ..tensor.roots import global_layout, root_of, set_root, stored_local
-from ..tensor.tied import TiedDTensor
-from ..tensor.tied_ops import tie_of
-from ..tensor.wrapper import set_geometry
+from ..tensor.roots import global_layout
 from . import stock
 from .as_strided_scatter import as_strided_scatter
 from .view_plans import plan_view
@@ -19,15 +15,6 @@ from .views import take_views
 
 aten = torch.ops.aten
 
-_IN_PLACE = {
-    aten.as_strided_.default: aten.as_strided.default,
-    aten.squeeze_.default: aten.squeeze.default,
-    aten.squeeze_.dim: aten.squeeze.dim,
-    aten.squeeze_.dims: aten.squeeze.dims,
-    aten.t_.default: aten.t.default,
-    aten.transpose_.default: aten.transpose.int,
-    aten.unsqueeze_.default: aten.unsqueeze.default,
-}
 _COPYING = {
     aten.as_strided_copy.default: aten.as_strided.default,
     aten.diagonal_copy.default: aten.diagonal.default,
@@ -38,14 +25,13 @@ _COPYING = {
 def handlers() -> dict[Op, Handler]:
     return {
         **dict.fromkeys(composite_ops(_is_view), decompose),
-        **dict.fromkeys(_IN_PLACE, _in_place),
         **dict.fromkeys(_COPYING, _copying),
         aten.reshape.default: _reshape,
         aten.as_strided_scatter.default: _scatter,
     }
 
 
-def _viewed(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+def viewed(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     handler = handler_of(op)
     assert handler is not None
     return handler(op, args, kwargs)
@@ -67,25 +53,9 @@ def _reshape(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
 
 
 @untraced
-def _in_place(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
-    tensor, viewing = args[0], _IN_PLACE[op]
-    view = _viewed(viewing, args, kwargs)
-    if type(view) is not type(tensor):
-        if type(tensor) is not DTensor:
-            raise StridedError(f"{op} cannot move the elements of a {type(tensor).__name__}")
-        tensor.__class__ = type(view)
-    if isinstance(view, TiedDTensor):
-        vars(tensor).update(_tie=tie_of(view), _crossed_ranks=view._crossed_ranks)
-    set_root(tensor, root_of(view))
-    tensor._spec, tensor._local_tensor = view._spec, stored_local(view)
-    set_geometry(tensor, global_layout(view))
-    return tensor
-
-
-@untraced
 def _copying(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     viewing = _COPYING[op]
-    view = _viewed(viewing, args, kwargs)
+    view = viewed(viewing, args, kwargs)
     return view.to(copy=True, memory_format=torch.contiguous_format)  # clone() reduces a Partial
 
 

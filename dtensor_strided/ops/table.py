@@ -10,6 +10,7 @@ from . import (
     as_strided_autograd,
     derived,
     fills,
+    in_place_views,
     reinterpret,
     scatter,
     shifts,
@@ -21,7 +22,7 @@ from .statistics import batch_norm
 from .writes import assignment, indexed_ops, out_forms, plain_operands, routing
 
 # These are given tied views as they are, since a view needs no values.
-_VIEW_FAMILIES = (derived, views, as_strided, reinterpret)
+_VIEW_FAMILIES = (derived, in_place_views, views, as_strided, reinterpret)
 # So are these, which write to operands that their schemas do not declare.
 _SILENT_WRITERS = (batch_norm,)
 # These are given ordinary DTensors, and what their ops write is recorded for them.
@@ -48,7 +49,7 @@ def handlers() -> dict[Op, Handler]:
 def install(patches: Patches) -> None:
     for part in (transport, roots, aliases, watching, as_strided_autograd, windows):
         part.install(patches)
-    for part in (routing, assignment, plain_operands, out_forms):
+    for part in (in_place_views, routing, assignment, plain_operands, out_forms):
         part.install(patches)
     patches.handle(handlers())
     statistics.install(patches)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 stored_local: Callable[[DTensor], torch.Tensor] = _local_tensor_slot.__get__
 _reported_offset: Callable[[torch.Tensor], int] = torch.Tensor.storage_offset  # type: ignore[assignment]
 _new = tuple.__new__  # twice as quick as calling a NamedTuple
-_OWN_ATTRIBUTES = ("_tie", "_crossed_ranks", "_strided_root", "_strided_start")
+_OWN_ATTRIBUTES = ("_tie", "_crossed_ranks", "_former_self", "_strided_root", "_strided_start")
 
 
 class Root(NamedTuple):

@@ -25,6 +25,7 @@ from ..runtime.call_site import TORCH_FOLDER
 from ..runtime.specs import Spec
 from .ledger import region_of
 from .local_piece import hand_out
+from .pass_through import pass_through
 from .roots import Root, as_root, deepcopy_as_root, offset_of, reduce_as_root, root_of, stored_local
 from .tie import Tie, deferral, deferred, fill_new, needs_collective
 from .tied_ops import refresh_views, run_on_buffers, tie_of
@@ -74,16 +75,19 @@ class TiedDTensor(DTensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        others = _with_own_function(types) if len(types) > 1 else ()
+        if not _any_crossed_ranks(args, kwargs):  # so other ranks may hold ordinary DTensors
+            if others:
+                return others[0].__torch_function__(func, others, args, kwargs)
+            return pass_through(func, types, args, kwargs or {})
         if func in _RUNS_BACKWARD:  # which runs the user's hooks, so nothing may be deferred
             with DisableTorchFunctionSubclass():
                 settle_autograd((args, kwargs))
                 return func(*args, **(kwargs or {}))
         due: list[Tie] = []
-        outer = deferral.due
-        if _any_crossed_ranks(args, kwargs):  # otherwise, send just what ranks without a tie do
-            deferral.due = due
+        outer, deferral.due = deferral.due, due
         try:
-            if len(types) > 1 and (others := _with_own_function(types)):
+            if others:
                 result = others[0].__torch_function__(func, others, args, kwargs)
             else:
                 with DisableTorchFunctionSubclass():
@@ -204,12 +208,25 @@ def make_view(
         view: Any = wrap(local, spec, offset, source)
     else:
         view = wrap(local, spec, offset, source, TiedDTensor)
-        view._tie = tie
-        view._crossed_ranks = (tie is not None and tie.crosses_ranks) or (
-            isinstance(source, TiedDTensor) and source._crossed_ranks
-        )
+        set_tie(view, tie, source)
     view._strided_root = root
     return view
+
+
+def set_tie(tensor: Any, tie: Tie | None, source: DTensor | None = None) -> None:
+    """`source` is what `tensor` is a view of."""
+    if type(tensor) is not TiedDTensor:
+        tensor.__class__ = TiedDTensor
+    tensor._tie = tie
+    tensor._crossed_ranks = (tie is not None and tie.crosses_ranks) or (
+        isinstance(source, TiedDTensor) and source._crossed_ranks
+    )
+
+
+def untie(tensor: Any) -> None:
+    if type(tensor) is TiedDTensor:
+        del tensor._tie, tensor._crossed_ranks
+        tensor.__class__ = DTensor  # type: ignore[assignment]
 
 
 def alias_of(source: DTensor) -> DTensor:

@@ -193,6 +193,7 @@ class _Writer:
         if not self.tracked:  # autograd refuses these once their base is written
             options += [f".split({factor}, {dim})[{start // factor}]", f".unbind({dim})[{start}]"]
             options += [".detach()"] + [".data"] * (not self.program.compiled)
+        options += [f"[...].transpose_({dim}, {other})"] * (not self.program.compiled)
         if t.is_complex():
             options += [".conj()", ".imag"]
         choice = rng.choice(options)

@@ -1,0 +1,122 @@
+"""View ops that change their own tensor, such as `t_`.
+
+After a write, autograd rebuilds the views of a subclass by replaying the ops that took them, and it
+leaves out the in-place ones. So the methods make a tensor trade places with an ordinary view of it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch.core import (
+    CreationMeta,
+    DisableTorchFunctionSubclass,
+    _get_creation_meta,
+    _set_creation_meta,
+    _swap_tensor_impl,
+)
+from .._torch.patches import Handler, Op, Patches, untraced
+from ..errors import StridedError
+from ..tensor.roots import global_layout, root_of, set_root, stored_local
+from ..tensor.tied import TiedDTensor, alias_of, set_tie, untie
+from ..tensor.wrapper import set_geometry
+from .derived import viewed
+
+aten = torch.ops.aten
+
+_OPS = {
+    aten.as_strided_.default: aten.as_strided.default,
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+}
+_METHODS = ("as_strided", "squeeze", "swapaxes", "swapdims", "t", "transpose", "unsqueeze")
+
+
+def handlers() -> dict[Op, Handler]:
+    return dict.fromkeys(_OPS, _in_place)
+
+
+def install(patches: Patches) -> None:
+    for name in _METHODS:
+        patches.wrap((DTensor, f"{name}_"), partial(_replayably, name))
+
+
+@untraced
+def _in_place(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    tensor, view = args[0], viewed(_OPS[op], args, kwargs)
+    _check_class(tensor, view)
+    _keep_for_local_pieces(tensor)
+    _take_state(tensor, view)
+    set_geometry(tensor, global_layout(view))
+    if tensor._is_view() and _get_creation_meta(tensor) == CreationMeta.DEFAULT:
+        _set_creation_meta(tensor, CreationMeta.IN_CUSTOM_FUNCTION)  # which refuses a replay
+    return tensor
+
+
+def _replayably(
+    name: str, stock: Callable[..., DTensor], tensor: DTensor, *args: Any, **kwargs: Any
+) -> DTensor:
+    with DisableTorchFunctionSubclass():
+        trades = _may_be_replayed(tensor) and _can_trade(tensor)
+    if not trades:
+        return stock(tensor, *args, **kwargs)
+    with torch.inference_mode(False), torch.enable_grad():
+        view = getattr(tensor, name)(*args, **kwargs)
+    with DisableTorchFunctionSubclass():
+        _check_class(tensor, view)
+        _keep_for_local_pieces(tensor)
+        before, after = alias_of(tensor), alias_of(view)
+        _swap_tensor_impl(tensor, view)
+        _take_state(tensor, after)
+        _take_state(view, before)
+    return tensor
+
+
+def _may_be_replayed(tensor: Any) -> bool:
+    """It, or a view of it. False too where torch refuses the op, or would refuse the replay."""
+    if tensor.is_inference():
+        return False
+    if not tensor._is_view():  # A parameter must stay a leaf. Views hold on to their base.
+        return not (tensor.requires_grad and tensor.is_leaf) and tensor._use_count() > 1
+    if _get_creation_meta(tensor) != CreationMeta.DEFAULT:
+        return False
+    if not tensor._base.requires_grad:
+        return not tensor.requires_grad
+    return not (tensor._base.is_leaf and torch.is_grad_enabled())
+
+
+def _can_trade(tensor: DTensor) -> bool:
+    if tensor.retains_grad and not tensor._is_view():
+        raise StridedError(
+            "cannot reshape in place a DTensor that has views and retains its gradient. Call "
+            "retain_grad() afterwards."
+        )
+    return not tensor.retains_grad
+
+
+def _check_class(tensor: DTensor, view: DTensor) -> None:
+    if type(view) is not type(tensor) and type(tensor) not in (DTensor, TiedDTensor):
+        raise StridedError(f"cannot move the elements of a {type(tensor).__name__} in place")
+
+
+def _keep_for_local_pieces(tensor: DTensor) -> None:
+    """What its `to_local()` has handed out stays where it is."""
+    if (former := vars(tensor).pop("_former_self", None)) is not None:
+        former.append(alias_of(tensor))
+
+
+def _take_state(tensor: DTensor, view: DTensor) -> None:
+    """All that Python holds of a view, which is all but its geometry and history."""
+    if isinstance(view, TiedDTensor):
+        set_tie(tensor, view._tie, view)
+    else:
+        untie(tensor)
+    set_root(tensor, root_of(view))
+    tensor._spec, tensor._local_tensor = view._spec, stored_local(view)
