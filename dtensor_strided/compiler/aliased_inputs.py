@@ -31,7 +31,7 @@ def _would_change(target: Any, other: Any) -> bool:
     if type(other) is LocalPiece:  # It follows no DTensor, and torch knows of plain aliases.
         return False
     if _root(target) != _root(other):
-        if _origin(target) is target:  # A loan does not follow its lender's base.
+        if _origin(target) is target:  # As on stock torch, a loan counts as a separate tensor.
             return False
         target, other = _origin(target), _origin(other)
     if target.dtype != other.dtype:

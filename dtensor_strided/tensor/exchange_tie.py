@@ -191,6 +191,8 @@ class _Store(Store):
         return self._values if self._is_buffer else fold(footprint, self._values, add=False)
 
     def run(self) -> bool:
+        if self._base.tie is None:
+            self.tie.ledger.tell_other_roots()
         if (program := self._transfer.program) is not None:
             values, base = self._as_buffer(program.footprints[0]), self._raw_base
             if self.is_whole and has_values(base) and _overlaps(layout_of(base)):

@@ -42,13 +42,14 @@ class Region(NamedTuple):
 
 
 class Ledger:
-    __slots__ = ("__weakref__", "_counter", "_version", "_watched", "own", "ties", "writes")
     _version: int
+    _owners: Collection[weakref.ref["Ledger"]] = ()  # of all the roots in the storage of `own`
+    is_passing_on = False  # a write to another root, which need not tell this one of it
 
-    def __init__(self, own: torch.Tensor) -> None:
+    def __init__(self, own: torch.Tensor, spare_counter: torch.Tensor | None = None) -> None:
         self.ties: set[weakref.ref[Tie]] = set()
         self.writes = 0
-        self._counter: torch.Tensor | None = None  # shares its version with other local tensors
+        self._spare_counter = spare_counter  # for when `own` has no version counter to share
         self._watch(own)
 
     def add(self, tie: "Tie") -> None:
@@ -61,6 +62,11 @@ class Ledger:
             if (tie := reference()) is not None and tie not in spared:
                 tie.note_write(region, count)
 
+    def tell_other_roots(self) -> None:
+        """Of a write to this one, since `from_local` can make a second root in the same memory."""
+        if len(self._owners) > 1:
+            _record_in_other_roots(self._owners, self.own, self)
+
     def look_for_unseen_writes(self) -> None:
         version = 0
         for tensor in self._watched:
@@ -71,12 +77,8 @@ class Ledger:
 
     def record_local_writes(self) -> None:
         """For a write that all ranks know of, though only some local tensors may show it."""
-        self.disregard_versions()
-        self.record(None)
-
-    def disregard_versions(self) -> None:
-        """For changes of version that stand for no write but one that is recorded anyway."""
         self._watch(self.own)
+        self.record(None)
 
     def follow(self, own: torch.Tensor) -> None:
         """For a root that has a new local tensor with the same values."""
@@ -92,10 +94,23 @@ class Ledger:
                 self._watched.append(local)
                 self._version += local._version
             return local
-        if self._counter is None:
-            self._counter = new_counter()
+        return sharing_version(local if local.numel() else self._token_for(local), self._counter())
+
+    def lend_to(self, borrower: DTensor) -> "Ledger":
+        """The ledger of a new root in a tie's buffer, which sees writes as if it lay in `own`."""
+        counter = self._counter()
+        ledger = Ledger(self.own, None if counter is self.own else counter)
+        vars(borrower.untyped_storage())["_strided_ledger"] = ledger
+        return ledger
+
+    def _counter(self) -> torch.Tensor:
+        """One version counter for all of a root's memory, so that every root in it sees a write."""
+        if type(self.own) is torch.Tensor and not self.own.is_inference():
+            return self.own
+        if self._spare_counter is None:
+            self._spare_counter = new_counter()
             self.follow(self.own)
-        return sharing_version(local if local.numel() else self._token_for(local), self._counter)
+        return self._spare_counter
 
     def _token_for(self, empty: torch.Tensor) -> torch.Tensor:
         """An empty piece has no address that would tell whose it is, so its storage does."""
@@ -111,10 +126,11 @@ class Ledger:
 
     def _watch(self, own: torch.Tensor) -> None:
         self.own = own  # the root's local tensor
-        if type(own) is torch.Tensor:
-            owners = vars(own.untyped_storage()).setdefault("_strided_owners", set())
+        if type(own) is torch.Tensor or not is_traced(own):
+            self._owners = owners = vars(own.untyped_storage()).setdefault("_strided_owners", set())
             owners.add(weakref.ref(self, owners.discard))
-        self._watched = [t for t in (own, self._counter) if t is not None and not t.is_inference()]
+        counters = own, self._spare_counter
+        self._watched = [t for t in counters if t is not None and not t.is_inference()]
         self._version = sum([tensor._version for tensor in self._watched])
 
 
@@ -122,12 +138,6 @@ def ledger_of(tensor: DTensor) -> Ledger:
     storage = tensor.untyped_storage()
     if (ledger := getattr(storage, "_strided_ledger", None)) is None:
         ledger = storage._strided_ledger = Ledger(root_of(tensor).local)  # type: ignore[attr-defined]
-    return ledger
-
-
-def watch_only(tensor: DTensor, counter: torch.Tensor) -> Ledger:
-    """Gives a new root a ledger that learns of unseen writes from `counter` alone."""
-    ledger = tensor.untyped_storage()._strided_ledger = Ledger(counter)  # type: ignore[attr-defined]
     return ledger
 
 
@@ -143,9 +153,15 @@ def record_writes(tensors: Iterable[DTensor]) -> None:
         if ledger:
             ledger.record(region_of(tensor) if ledger.ties and is_view(tensor) else None)
         if type(local) is torch.Tensor and local.layout is torch.strided:
-            _record_in_other_roots(tensor, local, ledger)
-        elif is_traced(local) and _is_borrowed(tensor, local, ledger):
-            torch.autograd.graph.increment_version(root_of(tensor).local)
+            whole = root_of(tensor).local  # since an empty piece of it may lie elsewhere
+            owners = getattr(whole.untyped_storage(), "_strided_owners", ())
+            if owners and "_is_twin" not in vars(tensor):
+                _record_in_other_roots(owners, whole, ledger)
+        elif is_traced(local):
+            if _is_borrowed(tensor, local, ledger):
+                torch.autograd.graph.increment_version(root_of(tensor).local)
+        elif ledger:
+            ledger.tell_other_roots()
 
 
 def note_lent(tensor: DTensor) -> None:
@@ -160,13 +176,15 @@ def _is_borrowed(tensor: DTensor, local: torch.Tensor, ledger: Ledger | None) ->
     return lender is not None and lender() is not ledger and "_is_twin" not in vars(tensor)
 
 
-def _record_in_other_roots(tensor: DTensor, local: torch.Tensor, ledger: Ledger | None) -> None:
-    """`from_local` can make a second root over the same memory."""
-    for reference in tuple(getattr(local.untyped_storage(), "_strided_owners", ())):
-        if (other := reference()) and other is not ledger and "_is_twin" not in vars(tensor):
-            written = root_of(tensor).local
-            if type(written) is torch.Tensor and _spans_meet(written, other.own):
-                other.record(None)
+def _record_in_other_roots(
+    owners: Iterable[weakref.ref[Ledger]], written: torch.Tensor, ledger: Ledger | None
+) -> None:
+    is_plain = type(written) is torch.Tensor
+    for reference in tuple(owners):
+        if (other := reference()) is None or other is ledger or other.is_passing_on:
+            continue
+        if other.own is written or (is_plain and _spans_meet(written, other.own)):
+            other.record(None)
 
 
 def _memory_of(local: torch.Tensor) -> torch.Tensor:

@@ -1,44 +1,51 @@
 """The tie of a DTensor that `from_local` made of the `to_local()` of a tied view, its lender.
 
-Such a DTensor is a root in the lender's buffer. It copies nothing, and so is never out of date.
+Such a DTensor is a root in the lender's buffer. It copies nothing, and is out of date when the
+lender is.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+from torch.distributed.tensor import DTensor
+
 from .._torch.core import DisableTorchFunctionSubclass
-from .ledger import Region, new_counter, region_of, watch_only
+from ..settings import state
+from .ledger import Region, region_of
 from .local_piece import as_plain
 from .roots import root_of, set_root, stored_local
-from .tie import Store, Tie, Write
-from .tied import TiedDTensor
+from .tie import Store, Tie, Write, refresh, stale_links
+from .tied import alias_of, set_tie
 from .tied_ops import tie_of
-from .write_through import pass_on, prepare_for_write, write_to_current
+from .write_through import WriteThrough, pass_on, write_to_current
 
 
 class LoanTie(Tie):
     was_filled = True
 
-    def __init__(self, borrower: Any, lender: Any) -> None:
-        source = lender._tie
-        if source.loan_counter is None:
-            source.loan_counter = new_counter()
-        # The buffer is the base's own memory on some ranks, which alone would see its writes.
-        ledger = watch_only(borrower, source.loan_counter)
+    def __init__(self, borrower: DTensor, lender: Any) -> None:
+        self.lender = alias_of(lender)  # which no in-place view op can reach
+        source: Tie = lender._tie
+        ledger = source.ledger.lend_to(borrower)
         super().__init__(root_of(borrower), ledger, region_of(borrower), source.needs_other_ranks)
-        self.lender, self.local, self.stale = lender, stored_local(borrower), ()
-        self.counter = source.counter
+        self.local, self.stale, self.counter = stored_local(borrower), (), source.counter
+        self.lent = source, region_of(lender)
+        # Otherwise a compiled graph returned the local tensor, which lies outside the buffer.
+        self.is_in_buffer = source.holds_values
 
     @classmethod
     def fill(cls, ties: Sequence["LoanTie"], is_refresh: bool) -> None:
-        raise AssertionError("a loan is never out of date")
+        raise AssertionError("the lender's ties are filled in place of a loan")
 
     def store_for(self, write: Write) -> Store:
         return _Store(self)
 
+    def stale_links(self, region: Region) -> list[Tie]:
+        # After disable() it is read as the ordinary DTensor that `from_local` promised.
+        return stale_links(*self.lent) if self.is_in_buffer and state.current else []
+
     def is_untouched(self) -> bool:
-        self.lender._tie.join_stream()
-        return True
+        return not self.stale_links(self.extent)
 
     def note_write(self, region: Region | None, count: int = 1) -> None:
         """Any write to the borrower is in its own memory already."""
@@ -52,28 +59,32 @@ class _Store(Store):
     is_whole = True
 
     def __init__(self, tie: LoanTie) -> None:
-        self.tie, self.sends = tie, write_to_current(tie.lender).sends
+        self.tie = tie
+        self._write = (WriteThrough if tie.is_in_buffer else write_to_current)(tie.lender)
+        self.sends = self._write.sends
 
     def confirm(self) -> None:
         """The lender does, in each of the two steps below."""
 
     def reload(self) -> None:
-        prepare_for_write(self.tie.lender)
+        self._write.begin(refresh([self.tie.lent, *self._write.needs]), may_fail_midway=False)
 
     def run(self) -> bool:
-        pass_on(self.tie.lender)
-        self.tie.ledger.disregard_versions()  # The lender counted this same write.
+        self.tie.ledger.is_passing_on = True
+        try:
+            pass_on(self.tie.lender)
+        finally:
+            self.tie.ledger.is_passing_on = False
         return True
 
 
-def borrow(tensor: Any, lender: Any) -> None:
-    """Makes the writes to a new DTensor, whose local tensor is in `lender`, go on to its base."""
+def borrow(tensor: Any, lender: DTensor) -> None:
+    """Ties a new DTensor, whose local tensor is in `lender`, to the base of that."""
     with DisableTorchFunctionSubclass():
         tensor._local_tensor = as_plain(stored_local(tensor))
         tie = LoanTie(tensor, lender)
         set_root(tensor, tie.base._replace(tie=tie))
-    tensor.__class__, tensor._tie = TiedDTensor, tie
-    tensor._crossed_ranks = tie.crosses_ranks
+    set_tie(tensor, tie)
 
 
 def first_lender(tensor: Any) -> Any:

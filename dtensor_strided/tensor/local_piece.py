@@ -12,9 +12,10 @@ from torch.autograd.forward_ad import unpack_dual
 from .._torch.core import DisableTorchFunctionSubclass, _is_alias_of, _pytree
 from .._torch.patches import untraced
 from ..runtime.local import each_once
+from ..settings import state
 from .ledger import new_counter, region_of, sharing_version
 from .roots import stored_local
-from .tie import stale_links
+from .tie import needs_collective, refresh, stale_links
 from .write_through import pass_on, prepare_for_write
 
 _IN_PLACE_OPERATORS = {"__setitem__"} | {
@@ -35,7 +36,12 @@ _TO_NUMPY = {torch.Tensor.numpy, torch.Tensor.__array__}
 class LocalPiece(torch.Tensor):
     """A plain tensor in all but this: after each function, it looks whether it was written."""
 
-    _view: Any
+    _lent: tuple[Any, list[Any]]  # its view, and what that was before any op reshaped it in place
+
+    @property
+    def _view(self) -> Any:
+        view, former = self._lent
+        return former[0] if former else view
 
     @classmethod
     def __torch_function__(
@@ -73,7 +79,7 @@ def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:
 
 def as_piece(plain: torch.Tensor, view: Any) -> torch.Tensor:
     piece = plain.as_subclass(LocalPiece)
-    vars(piece).update(vars(plain), _view=view)
+    vars(piece).update(vars(plain), _lent=(view, vars(view).setdefault("_former_self", [])))
     return piece
 
 
@@ -84,18 +90,19 @@ def on_plain_tensors(graph: Callable[..., Any], written: list[int]) -> Callable[
     def run(*args: Any) -> Any:
         plain = [as_plain(arg) if type(arg) is LocalPiece else arg for arg in args]
         with DisableTorchFunctionSubclass():
+            pieces = _caught_up(args)
             _prepare(_pieces_in([args[at] for at in written]))
-            return _watching(args, lambda: graph(*plain))
+            return _watching(pieces, lambda: graph(*plain))
 
     return run
 
 
 def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    targets = _pieces_in(kwargs.get("out"))
+    pieces, targets = _caught_up((args, kwargs)), _pieces_in(kwargs.get("out"))
     if kwargs.get("inplace") or _writes_first_argument(func):
         targets = _pieces_in(args[0] if args else list(kwargs.values())[:1])
     views = _prepare(targets)
-    result = _watching((args, kwargs), lambda: func(*args, **kwargs))
+    result = _watching(pieces, lambda: func(*args, **kwargs))
     if func in _COLLECTIVES:  # which leave the version counter as it was
         if result is not None:
             result.wait()
@@ -104,6 +111,18 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     elif func in _TO_NUMPY:  # whose writes nothing would see
         result.flags.writeable = False
     return result
+
+
+def _caught_up(operands: Any) -> list[LocalPiece]:
+    """The pieces in `operands`. A mere local copy is refreshed, since other ranks have no copy."""
+    pieces = _pieces_in(operands)
+    for piece in pieces:
+        tie = piece._view._tie
+        if state.current and not (tie.is_untouched() and tie.base.tie is None) and tie.holds_values:
+            need = tie, region_of(piece._view)
+            if not needs_collective(*need):
+                refresh([need])
+    return pieces
 
 
 def _prepare(targets: list[LocalPiece]) -> list[Any]:
@@ -131,13 +150,12 @@ def _pieces_in(tree: Any) -> list[LocalPiece]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if type(leaf) is LocalPiece]
 
 
-def _watching(operands: Any, run: Callable[[], Any]) -> Any:
+def _watching(pieces: list[LocalPiece], run: Callable[[], Any]) -> Any:
     """Passes on any write that `run` makes, whether or not its name announced one."""
-    pieces = _pieces_in(operands)
-    versions = [piece._version for piece in pieces]
     # A write that is about to be refused must not stay in the base's own memory.
     at_risk = list(filter(_is_stale_alias, pieces))
     backups = [each_once(piece.detach()).clone() for piece in at_risk]
+    versions = [piece._version for piece in pieces]
     result = run()
     pairs = zip(pieces, versions, strict=True)
     if written := {id(piece._view): piece._view for piece, old in pairs if piece._version != old}:
@@ -161,7 +179,7 @@ def _adopt(result: Any, pieces: list[LocalPiece]) -> None:
     if type(result) is torch.Tensor and result.layout is torch.strided:
         for piece in pieces:
             if _is_alias_of(result, piece) and not result.is_inference():
-                result.__class__, vars(result)["_view"] = LocalPiece, piece._view
+                result.__class__, vars(result)["_lent"] = LocalPiece, piece._lent
                 return
 
 

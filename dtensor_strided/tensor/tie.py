@@ -52,7 +52,6 @@ class Write(NamedTuple):
 
 class Tie(ABC):
     counter: torch.Tensor | None = None  # the version counter of what `to_local()` hands out
-    loan_counter: torch.Tensor | None = None  # counts the writes through it, once it has lent
     serial: Serial = ()  # of the exchange that first filled it; equal on the ranks that took part
     was_filled = False
     local: torch.Tensor
@@ -92,6 +91,11 @@ class Tie(ABC):
         return any(tie.crosses_ranks for tie in self.lineage())
 
     @property
+    def holds_values(self) -> bool:
+        """False for a view that was taken with no fetch, and has not been read since."""
+        return all(tie.was_filled for tie in self.lineage())
+
+    @property
     def identity(self) -> tuple[Serial, int]:
         """Equal on ranks that mean the same view, at the same point of their program."""
         self.ledger.look_for_unseen_writes()  # which some ranks may have counted already
@@ -108,6 +112,14 @@ class Tie(ABC):
             self._period, self.stale = state.period, _EVERYWHERE
         self.ledger.look_for_unseen_writes()
         return not self.stale
+
+    def stale_links(self, region: Region) -> list["Tie"]:
+        """The ties that must be filled before `region` of this one is read, in that order."""
+        is_stale = not self.is_untouched() and any(meet(written, region) for written in self.stale)
+        if self.crosses_ranks:
+            return [*stale_links(self.base.tie, self.extent), self] if is_stale else []
+        before = stale_links(self.base.tie, region)
+        return [*before, self] if is_stale or before else []
 
     def note_write(self, region: Region | None, count: int = 1) -> None:
         if not meet(region, self.extent):
@@ -171,14 +183,7 @@ def require_enabled() -> None:
 
 
 def stale_links(tie: Tie | None, region: Region) -> list[Tie]:
-    """The ties that must be filled before `region` of this one is read, in that order."""
-    if tie is None:
-        return []
-    is_stale = not tie.is_untouched() and any(meet(written, region) for written in tie.stale)
-    if tie.crosses_ranks:
-        return [*stale_links(tie.base.tie, tie.extent), tie] if is_stale else []
-    before = stale_links(tie.base.tie, region)
-    return [*before, tie] if is_stale or before else []
+    return [] if tie is None else tie.stale_links(region)
 
 
 def needs_collective(tie: Tie | None, region: Region) -> bool:

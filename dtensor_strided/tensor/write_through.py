@@ -82,9 +82,6 @@ class WriteThrough:
                 store.tie.bump_version()
         finally:  # a store that fails leaves every view out of date
             ledger.record(region, faithful)
-            for store in self._stores:
-                if store.tie.loan_counter is not None:
-                    torch.autograd.graph.increment_version(store.tie.loan_counter)
 
 
 def prepare_for_write(view: Any) -> None:
@@ -109,7 +106,7 @@ def write_to_current(view: Any) -> WriteThrough:
     write = WriteThrough(view)
     if not any(stale_links(*need) for need in [(view._tie, write.write.region), *write.needs]):
         return write
-    if all(link.was_filled for link in view._tie.lineage()):
+    if view._tie.holds_values:
         whose, remedy = "whose base has been written since", "Take the view again."
     else:
         whose, remedy = "that a compiled graph took", "Take it outside the graph, or clone() it."

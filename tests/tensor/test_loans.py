@@ -73,15 +73,58 @@ def test_an_out_of_date_view_of_it_puts_no_old_values_back(world, keep_sharded):
 
 @on_ranks(2)
 @levels
-def test_a_write_after_one_to_the_base_raises_and_changes_nothing(world, keep_sharded):
+def test_a_write_after_one_to_the_base_starts_from_the_new_values(world, keep_sharded):
     with ds.enable(keep_sharded=keep_sharded):
-        x, plain = pair(world)
-        loan = wrapped_again(x[3:])
-        x.add_(1), plain.add_(1)
-        for write in WRITES.values():
-            with pytest.raises(ds.StridedError, match="has been written since"):
-                write(loan)
+        for name, write in WRITES.items():
+            x, plain = pair(world)
+            loan = wrapped_again(x[3:])
+            x.add_(1), plain.add_(1)
+            if name in ("local", "local of a transpose"):
+                with pytest.raises(ds.StridedError, match="never communicates"):
+                    write(loan)
+            elif "loan" not in name and "local" not in name:
+                write(loan), write(plain[3:])
             assert_same(x, plain)
+
+
+BASE_WRITES = {
+    "an op": lambda x: x.mul_(2),
+    "a local view": lambda x: x[:, 1].add_(5),
+    "an exchanged view": lambda x: x[2:7].neg_(),
+    "the local tensor": lambda x: local(x).add_(3),
+    "the local tensor of a local view": lambda x: local(x[:, 1:]).add_(7),
+    "the local tensor of an exchanged view": lambda x: local(x[1:]).add_(9),
+    "a second root": lambda x: again(x).sub_(1),
+    "a second loan": lambda x: again(x[2:]).sub_(4),
+}
+
+
+@on_ranks(2, 3)
+@levels
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_second_root_and_its_views_follow_writes_to_the_first(world, keep_sharded, mode):
+    lenders = [lambda x: x, lambda x: x[:, 1:], lambda x: x[3:], lambda x: again(x[1:])[2:]]
+    with ds.enable(keep_sharded=keep_sharded), mode():
+        for lender in lenders:
+            x, plain = pair(world)
+            second = again(lender(x))
+            held = second[1:4]
+            for write in BASE_WRITES.values():
+                write(x), write(plain)
+                assert_same(held, lender(plain)[1:4], geometry=False)
+                assert_same(second, lender(plain), geometry=False)
+
+
+@on_ranks(2)
+@levels
+def test_only_a_write_to_its_elements_makes_it_out_of_date(world, keep_sharded):
+    with ds.enable(keep_sharded=keep_sharded):
+        x, _ = pair(world)
+        loan = wrapped_again(x[3:])
+        x[:3].zero_(), loan.add_(1)
+        assert not ds.explain(loan).out_of_date
+        x[3].zero_()
+        assert ds.explain(loan).out_of_date
 
 
 @on_ranks(2)
