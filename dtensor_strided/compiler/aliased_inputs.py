@@ -6,6 +6,7 @@ from typing import Any
 
 from .._torch.compiler import compute_overlapping_tensors
 from ..errors import StridedError
+from ..tensor.ledger import origin_of
 from ..tensor.loan_tie import first_lender
 from ..tensor.local_piece import LocalPiece
 
@@ -17,7 +18,7 @@ def check_written_aliases(args: Sequence[Any], places: list[int], written: list[
     aliases: dict[int, list[int]] = {}
     for at in places:
         if type(args[at]) is not LocalPiece or args[at]._view._tie.needs_other_ranks:
-            aliases.setdefault(_root(_origin(args[at])), []).append(at)
+            aliases.setdefault(origin_of(_owner(args[at])), []).append(at)
     for group in aliases.values():
         for target, other in permutations(group, 2):
             if target in written and _would_change(args[target], args[other]):
@@ -40,7 +41,11 @@ def _would_change(target: Any, other: Any) -> bool:
 
 
 def _origin(tensor: Any) -> Any:
-    return first_lender(tensor._view if type(tensor) is LocalPiece else tensor)
+    return first_lender(_owner(tensor))
+
+
+def _owner(tensor: Any) -> Any:
+    return tensor._view if type(tensor) is LocalPiece else tensor
 
 
 def _root(tensor: Any) -> int:

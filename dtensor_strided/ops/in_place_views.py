@@ -1,7 +1,8 @@
 """View ops that change their own tensor, such as `t_`.
 
 After a write, autograd rebuilds the views of a subclass by replaying the ops that took them, and it
-leaves out the in-place ones. So the methods make a tensor trade places with an ordinary view of it.
+leaves out the in-place ones. So the methods make a view trade places with an ordinary view of it.
+Where that cannot be done, a wrong replay is refused.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from .._torch.patches import Handler, Op, Patches, untraced
 from ..errors import StridedError
 from ..tensor.roots import global_layout, root_of, set_root, stored_local
 from ..tensor.tied import TiedDTensor, alias_of, set_tie, untie
-from ..tensor.wrapper import set_geometry
+from ..tensor.wrapper import set_geometry, tracked_views
 from .derived import viewed
 
 aten = torch.ops.aten
@@ -45,60 +46,58 @@ def handlers() -> dict[Op, Handler]:
 
 def install(patches: Patches) -> None:
     for name in _METHODS:
-        patches.wrap((DTensor, f"{name}_"), partial(_replayably, name))
+        patches.wrap((DTensor, f"{name}_"), partial(_method, name))
 
 
 @untraced
 def _in_place(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     tensor, view = args[0], viewed(_OPS[op], args, kwargs)
     _check_class(tensor, view)
-    _keep_for_local_pieces(tensor)
+    if (layout := global_layout(view)) != global_layout(tensor):
+        _keep_for_local_pieces(tensor)
+        _refuse_replays(tensor)
     _take_state(tensor, view)
-    set_geometry(tensor, global_layout(view))
-    if tensor._is_view() and _get_creation_meta(tensor) == CreationMeta.DEFAULT:
-        _set_creation_meta(tensor, CreationMeta.IN_CUSTOM_FUNCTION)  # which refuses a replay
+    set_geometry(tensor, layout)
     return tensor
 
 
-def _replayably(
+def _method(
     name: str, stock: Callable[..., DTensor], tensor: DTensor, *args: Any, **kwargs: Any
 ) -> DTensor:
     with DisableTorchFunctionSubclass():
-        trades = _may_be_replayed(tensor) and _can_trade(tensor)
-    if not trades:
+        can_trade = _can_trade(tensor)
+    if not can_trade:
         return stock(tensor, *args, **kwargs)
+    torch.Tensor.transpose_(tensor, 0, 0)  # for torch's checks, and a new version
     with torch.inference_mode(False), torch.enable_grad():
         view = getattr(tensor, name)(*args, **kwargs)
     with DisableTorchFunctionSubclass():
         _check_class(tensor, view)
         _keep_for_local_pieces(tensor)
-        before, after = alias_of(tensor), alias_of(view)
+        after = alias_of(view)
         _swap_tensor_impl(tensor, view)
         _take_state(tensor, after)
-        _take_state(view, before)
     return tensor
 
 
-def _may_be_replayed(tensor: Any) -> bool:
-    """It, or a view of it. False too where torch refuses the op, or would refuse the replay."""
-    if tensor.is_inference():
-        return False
-    if not tensor._is_view():  # A parameter must stay a leaf. Views hold on to their base.
-        return not (tensor.requires_grad and tensor.is_leaf) and tensor._use_count() > 1
-    if _get_creation_meta(tensor) != CreationMeta.DEFAULT:
-        return False
-    if not tensor._base.requires_grad:
-        return not tensor.requires_grad
-    return not (tensor._base.is_leaf and torch.is_grad_enabled())
+def _refuse_replays(changed: DTensor) -> None:
+    with DisableTorchFunctionSubclass():
+        own_views = [view for view in tracked_views(changed) if view._base is changed]
+        for view in filter(_is_replayable, [changed, *own_views]):
+            _set_creation_meta(view, CreationMeta.IN_CUSTOM_FUNCTION)
 
 
-def _can_trade(tensor: DTensor) -> bool:
-    if tensor.retains_grad and not tensor._is_view():
-        raise StridedError(
-            "cannot reshape in place a DTensor that has views and retains its gradient. Call "
-            "retain_grad() afterwards."
-        )
-    return not tensor.retains_grad
+def _is_replayable(tensor: DTensor) -> bool:
+    return tensor._is_view() and _get_creation_meta(tensor) == CreationMeta.DEFAULT
+
+
+def _can_trade(tensor: Any) -> bool:
+    """Only if nothing else holds it, and it holds no gradient."""
+    if not _is_replayable(tensor) or tensor._use_count() > 1 or tensor.retains_grad:
+        return False
+    if tensor.requires_grad:
+        return bool(tensor._base.requires_grad)  # or else it is a leaf
+    return tensor.grad is None
 
 
 def _check_class(tensor: DTensor, view: DTensor) -> None:

@@ -86,7 +86,7 @@ def take_views(op: Op, source: DTensor, args: Sequence[Any], plan: ViewPlan) -> 
 
 def take_alias(source: Any, op: Op) -> DTensor:
     local = stored_local(source)
-    if op is _DETACH:
+    if is_detached := op is _DETACH:
         local = local.detach()
     else:
         local = local[...] if type(local) is torch.Tensor else op(local)  # the same op, but quicker
@@ -94,10 +94,10 @@ def take_alias(source: Any, op: Op) -> DTensor:
     if root := getattr(source, "_strided_root", None):
         if tie_of(source) and _becomes_grad():
             return wrap(current_local(source), spec)
-        return make_view(source, local, spec, offset, root, tie_of(source))
+        return make_view(source, local, spec, offset, root, tie_of(source), is_detached)
     # An alias of a root is a root, so the entries of a state dict carry nothing extra.
     ledger_of(source)  # which must know the first local tensor, and not this alias of it
-    alias = wrap(local, spec, offset, source)
+    alias = wrap(local, spec, offset, source, DTensor, is_detached)
     return alias if type(offset) is int and not offset else keep_offset(alias, offset)
 
 

@@ -96,11 +96,12 @@ class Ledger:
             return local
         return sharing_version(local if local.numel() else self._token_for(local), self._counter())
 
-    def lend_to(self, borrower: DTensor) -> "Ledger":
+    def lend_to(self, borrower: DTensor, lender: DTensor) -> "Ledger":
         """The ledger of a new root in a tie's buffer, which sees writes as if it lay in `own`."""
         counter = self._counter()
         ledger = Ledger(self.own, None if counter is self.own else counter)
-        vars(borrower.untyped_storage())["_strided_ledger"] = ledger
+        storage = borrower.untyped_storage()
+        vars(storage).update(_strided_ledger=ledger, _strided_origin=origin_of(lender))
         return ledger
 
     def _counter(self) -> torch.Tensor:
@@ -139,6 +140,12 @@ def ledger_of(tensor: DTensor) -> Ledger:
     if (ledger := getattr(storage, "_strided_ledger", None)) is None:
         ledger = storage._strided_ledger = Ledger(root_of(tensor).local)  # type: ignore[attr-defined]
     return ledger
+
+
+def origin_of(tensor: DTensor) -> int:
+    """Equal for all views of a root, and for the roots that lie in their buffers."""
+    storage = tensor.untyped_storage()
+    return getattr(storage, "_strided_origin", storage._cdata)
 
 
 def existing_ledger(tensor: DTensor) -> Ledger | None:
@@ -185,6 +192,8 @@ def _record_in_other_roots(
             continue
         if other.own is written or (is_plain and _spans_meet(written, other.own)):
             other.record(None)
+            for tie in filter(None, [alive() for alive in other.ties]):
+                tie.note_other_root_write()
 
 
 def _memory_of(local: torch.Tensor) -> torch.Tensor:

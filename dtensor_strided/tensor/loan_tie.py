@@ -7,6 +7,7 @@ lender is.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from .._torch.core import DisableTorchFunctionSubclass
@@ -26,7 +27,9 @@ class LoanTie(Tie):
     def __init__(self, borrower: DTensor, lender: Any) -> None:
         self.lender = alias_of(lender)  # which no in-place view op can reach
         source: Tie = lender._tie
-        ledger = source.ledger.lend_to(borrower)
+        # Shares the borrower's version counter. Ranks with a true view would have no such thing.
+        self._versioned = borrower.detach() if source.needs_other_ranks else None
+        ledger = source.ledger.lend_to(borrower, lender)
         super().__init__(root_of(borrower), ledger, region_of(borrower), source.needs_other_ranks)
         self.local, self.stale, self.counter = stored_local(borrower), (), source.counter
         self.lent = source, region_of(lender)
@@ -49,6 +52,11 @@ class LoanTie(Tie):
 
     def note_write(self, region: Region | None, count: int = 1) -> None:
         """Any write to the borrower is in its own memory already."""
+
+    def note_other_root_write(self) -> None:
+        """So that autograd refuses a loan that it saved, and does not read it refreshed."""
+        if self._versioned is not None and not self._versioned.is_inference():
+            torch.autograd.graph.increment_version(self._versioned)
 
     def bump_version(self) -> None:
         """The counter is the lender's to bump."""

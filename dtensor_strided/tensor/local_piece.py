@@ -53,13 +53,18 @@ class LocalPiece(torch.Tensor):
             return _call(func, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(as_plain(self))
+        return repr(self._current())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return as_plain(self).__reduce_ex__(protocol)
+        return self._current().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return as_plain(self).clone().detach().requires_grad_(self.requires_grad)
+        return self._current().clone().detach().requires_grad_(self.requires_grad)
+
+    def _current(self) -> torch.Tensor:
+        with DisableTorchFunctionSubclass():
+            _caught_up(self)
+        return as_plain(self)
 
 
 def hand_out(view: Any, to_local: Callable[[], torch.Tensor]) -> torch.Tensor:

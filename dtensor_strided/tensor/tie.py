@@ -130,6 +130,9 @@ class Tie(ABC):
             self.stale = _with(self.stale, region)
             self.bump_version()
 
+    def note_other_root_write(self) -> None:  # noqa: B027
+        """Follows `note_write` at the very time of a write to another root in the same memory."""
+
     def bump_version(self) -> None:
         """So that autograd refuses a `to_local()` that it saved, as it would a plain view."""
         if self.counter is not None:

@@ -202,12 +202,18 @@ def tied_in(tree: Any) -> list[Any]:
 
 
 def make_view(
-    source: DTensor, local: torch.Tensor, spec: Spec, offset: int, root: Root, tie: Tie | None
+    source: DTensor,
+    local: torch.Tensor,
+    spec: Spec,
+    offset: int,
+    root: Root,
+    tie: Tie | None,
+    is_detached: bool = False,
 ) -> DTensor:
     if tie is None and not isinstance(source, TiedDTensor):
-        view: Any = wrap(local, spec, offset, source)
+        view: Any = wrap(local, spec, offset, source, DTensor, is_detached)
     else:
-        view = wrap(local, spec, offset, source, TiedDTensor)
+        view = wrap(local, spec, offset, source, TiedDTensor, is_detached)
         set_tie(view, tie, source)
     view._strided_root = root
     return view

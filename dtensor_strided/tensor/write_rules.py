@@ -21,6 +21,7 @@ from ..runtime.specs import Spec
 from ..runtime.tracing import unobserved
 from ..sharding.layout import Layout
 from ..sharding.overlap import repeats
+from .ledger import origin_of
 from .lists import has_many_entries
 from .roots import global_layout
 
@@ -93,8 +94,8 @@ def entries_alias(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     """Whether one entry of a foreach op writes to the root of another's operand."""
     if not has_many_entries(op, args):
         return False
-    storages = Counter(t.untyped_storage()._cdata for t in _dtensors(args, kwargs))
-    return any(storages[t.untyped_storage()._cdata] > 1 for t in written_tensors(op, args, kwargs))
+    storages = Counter(map(origin_of, _dtensors(args, kwargs)))
+    return any(storages[origin_of(t)] > 1 for t in written_tensors(op, args, kwargs))
 
 
 def check_overlap(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_strided as ds
 from tests.cases import table
@@ -59,16 +59,31 @@ def test_gradients_are_right_after_a_view_is_reshaped_and_written(world, keep_sh
 
 
 @on_ranks(2)
-def test_gradients_are_right_after_the_base_of_a_view_is_reshaped(world):
-    for write in WRITES.values():
-        both = leaves(world, Shard(0))
-        for leaf in both:
-            base = leaf[1:].clone()
-            view = base[1:3]
-            base.t_()
-            write(base, view)
-            (weighed(view) + weighed(base)).backward()
-        assert_same(both[0].grad, both[1].grad, geometry=False)
+def test_the_earlier_views_of_a_reshaped_base_give_no_wrong_gradients(world):
+    both = leaves(world, Shard(0))
+    for leaf in both:
+        base = leaf[1:].clone()
+        views = base[1:3], base[...], base[1:][:, 1:]
+        base.squeeze_()
+        loss = sum(view.sum() for view in views)
+        base.t_().retain_grad()
+        for view in views if isinstance(base, DTensor) else ():
+            with pytest.raises(RuntimeError, match="modified inplace"):
+                view.sum()
+        (loss + weighed(base)).backward()
+        leaf.grad.t_()
+        base.detach_()
+    assert_same(both[0].grad, both[1].grad, geometry=False)
+
+
+@on_ranks(2)
+def test_it_counts_as_a_write_for_autograd(world):
+    x, _ = leaves(world, Shard(0))
+    base = x.clone()
+    loss = base.sin().sum()
+    base[1:].t_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @on_ranks(2)
@@ -113,9 +128,6 @@ def test_a_replay_that_would_leave_the_step_out_is_refused(world):
         base.mul_(2)
         with pytest.raises(RuntimeError, match="modified inplace"):
             view.sum()
-    base.retain_grad()
-    with pytest.raises(ds.StridedError, match="retains its gradient"):
-        base.t_()
 
 
 @on_ranks(2)

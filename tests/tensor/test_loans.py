@@ -117,6 +117,33 @@ def test_a_second_root_and_its_views_follow_writes_to_the_first(world, keep_shar
 
 @on_ranks(2)
 @levels
+def test_autograd_refuses_a_saved_one_after_a_write_to_the_base(world, keep_sharded):
+    ds.enable(keep_sharded=keep_sharded)
+    for write in (torch.Tensor.neg_, lambda x: x[2:7].neg_()):
+        x, plain = pair(world)
+        loan = wrapped_again(x[3:])
+        x.to_local().add_(1)
+        weight = torch.ones_like(loan).requires_grad_()
+        first, second = ((weight * loan).sum() for _ in range(2))
+        first.backward()
+        assert_same(weight.grad, plain[3:] + 1, geometry=False)
+        write(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            second.backward()
+
+
+@on_ranks(2)
+@levels
+def test_one_foreach_op_writes_to_it_and_to_its_base(world, keep_sharded):
+    ds.enable(keep_sharded=keep_sharded)
+    x, plain = pair(world)
+    for t in (x, plain):
+        torch._foreach_add_([again(t[3:]), t, again(t[1:5])], 1)
+    assert_same(x, plain)
+
+
+@on_ranks(2)
+@levels
 def test_only_a_write_to_its_elements_makes_it_out_of_date(world, keep_sharded):
     with ds.enable(keep_sharded=keep_sharded):
         x, _ = pair(world)

@@ -1,5 +1,7 @@
 """A view that is a copy on some ranks, and a true view on the rest, keeps the ranks in step."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,11 +79,15 @@ def test_its_local_tensor_and_a_loan_of_that_follow_the_base(world):
     held = loan[2:11]
     for write in BASE_WRITES.values():
         write(x), write(plain)
-        assert torch.equal(piece, plain.view(-1).chunk(world.size)[world.rank])
+        wanted = plain.view(-1).chunk(world.size)[world.rank]
+        assert torch.equal(copy.deepcopy(piece), wanted)
+        write(x), write(plain)
+        assert torch.equal(piece, wanted)
         assert_same(held, plain.view(-1)[2:11])
         assert_same(loan, plain.view(-1))
     x.add_(1), local(loan).mul_(2), x.add_(1), piece.neg_()
-    assert_same(x, plain.add_(1).mul_(2).add_(1).neg_())
+    torch._foreach_add_([loan, x], 1)
+    assert_same(x, plain.add_(1).mul_(2).add_(1).neg_().add_(2))
 
 
 @on_ranks(2)
