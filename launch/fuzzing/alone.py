@@ -52,10 +52,10 @@ class Loner:
             with self._impatient(target):
                 target.mul_(1)
         for view, want, exact in reads:
-            dist.barrier(_referee())
+            wait_for_all()
             with self._impatient(view) if rank == dist.get_rank() else self._refusable():
                 compare_pieces(view.neg(), want.neg(), exact)
-        dist.barrier(_referee())
+        wait_for_all()
 
     @contextmanager
     def _impatient(self, view: DTensor) -> Iterator[None]:
@@ -87,6 +87,10 @@ def despite_a_lone_rank(step: Callable[[], object]) -> None:
         except ds.StridedError as error:
             if "not doing the same thing" not in str(error) or not tries_left:
                 raise
+
+
+def wait_for_all() -> None:
+    dist.barrier(_referee())
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 import dtensor_strided as ds
 
-from .alone import Loner, despite_a_lone_rank
+from .alone import Loner, despite_a_lone_rank, wait_for_all
 from .names import NAMES
 from .pieces import compare, distributed
 from .programs import Program
@@ -53,6 +53,8 @@ def run(program: Program, loner: Loner | None = None) -> None:
             # Overlapping sources share a gradient out by division, which rounds.
             grads = sharded.grad.full_tensor(), plain.grad
             torch.testing.assert_close(*grads, rtol=1e-9, atol=1e-7, equal_nan=True)
+        if _has_lone_steps(program):
+            wait_for_all()  # or a rank that is still alone would meet the others' next program
 
 
 def _run_sharded(program: Program, x: DTensor, seen: list[torch.Tensor], loner: Loner) -> Any:
@@ -69,6 +71,10 @@ def _run_sharded(program: Program, x: DTensor, seen: list[torch.Tensor], loner: 
     return function(x)
 
 
+def _has_lone_steps(program: Program) -> bool:
+    return any(line.startswith("alone") for line in program.lines)
+
+
 def _names(program: Program) -> list[str]:
     return ["x", *(line.split()[0] for line in program.lines if line.split()[0].isalnum())]
 
@@ -78,7 +84,7 @@ def _function(
 ) -> Callable[[Any], Any]:
     lines = ["x = x * 1"] * (program.mode == "grad") + program.lines
     scope: dict[str, Any] = {**NAMES, "check": check, "alone": alone}
-    if any(line.startswith("alone") for line in lines):
+    if _has_lone_steps(program):
 
         def line_by_line(x: torch.Tensor) -> Any:
             scope["x"] = x
