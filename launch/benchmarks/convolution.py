@@ -15,7 +15,7 @@ import dtensor_strided as ds
 from .meters import Traffic, peak_bytes
 from .ranks import on_ranks
 from .report import MIB, Options, amount, duration, ratio, table
-from .timing import Contender, best_times
+from .timing import Contender, typical_times
 
 CHANNELS, WIDTH = 16, 256
 ROW_BYTES = CHANNELS * WIDTH * 4
@@ -116,7 +116,7 @@ def contenders(mesh: DeviceMesh, rows: int) -> dict[str, Contender]:
 
 
 def time_both(mesh: DeviceMesh, rows: int, rounds: int) -> dict[str, float]:
-    return best_times(contenders(mesh, rows), rounds, samples=10)
+    return typical_times(contenders(mesh, rows), rounds, samples=10)
 
 
 def measure(mesh: DeviceMesh, rows: int) -> dict[str, Cost]:

@@ -15,7 +15,7 @@ from .plot import draw
 from .ranks import on_ranks
 from .report import MIB, Options, amount, duration, ratio, table
 from .rows import COLUMNS, ROW_BYTES, chunks, fetch_by_hand, sharded_matrix, under_windows
-from .timing import Contender, best_times
+from .timing import Contender, typical_times
 
 RANKS, WINDOW = 2, 9
 PLOTTED = (MIB // 4, 2 * MIB, 8 * MIB, 32 * MIB, 320 * MIB)
@@ -92,7 +92,7 @@ def measure(mesh: DeviceMesh, sizes: list[int], *timing: int) -> dict[tuple[str,
             x = sharded_matrix(mesh, size // ROW_BYTES)
             ways = ways_to_view(x, case)
             check_agreement(ways)
-            times = best_times(ways, *timing)
+            times = typical_times(ways, *timing)
             covered = len(case.wanted(len(x))[mesh.get_local_rank()]) * ROW_BYTES
             for way, (call, mode) in ways.items():
                 with mode():

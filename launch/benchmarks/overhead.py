@@ -6,7 +6,7 @@ from typing import Any
 import dtensor_strided as ds
 
 from .report import duration, ratio
-from .timing import Contender, best_times
+from .timing import Contender, typical_times
 
 HEADER = ["Program", "Stock", "Enabled", "Ratio", "Stock against itself"]
 
@@ -16,6 +16,6 @@ def compare(name: str, build: Callable[[], Callable[[], Any]], *timing: int) -> 
     with ds.enable():
         ours = Contender(build(), ds.enable)
     contenders = {"stock": Contender(build()), "enabled": ours, "again": Contender(build())}
-    stock, enabled, again = best_times(contenders, *timing).values()
+    stock, enabled, again = typical_times(contenders, *timing).values()
     noise = f"{again / stock:.2f}"
     return [name, duration(stock), duration(enabled), ratio(enabled, stock), noise]

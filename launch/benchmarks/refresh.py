@@ -12,7 +12,7 @@ import dtensor_strided as ds
 from .ranks import on_ranks
 from .report import Options, amount, duration, ratio, table
 from .rows import ROW_BYTES, sharded_matrix
-from .timing import Contender, best_times
+from .timing import Contender, typical_times
 
 ROWS = (16, 1024)
 MANY_RANKS = 1000
@@ -50,7 +50,7 @@ def stencil_times(mesh: DeviceMesh, rows: int, rounds: int, samples: int) -> tup
         "again": Contender(lambda: step(x[:-2], x[1:-1], x[2:]), sharded),
         "held": Contender(lambda: step(*views), sharded),
     }
-    times = best_times(ways, rounds, samples, calls=5)
+    times = typical_times(ways, rounds, samples, calls=5)
     return times["again"], times["held"]
 
 

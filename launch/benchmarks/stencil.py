@@ -12,7 +12,7 @@ import dtensor_strided as ds
 
 from .ranks import on_fake_rank
 from .report import Options, duration, ratio, table
-from .timing import Contender, best_times
+from .timing import Contender, typical_times
 
 RANKS, ROWS, COLUMNS = 8, 16, 32
 
@@ -55,6 +55,6 @@ def measure(mesh: DeviceMesh, rounds: int) -> list[list[str]]:
             "ours": Contender(step, partial(ds.enable, keep_sharded=True)),
             "by hand": Contender(by_hand),
         }
-        ours, theirs = best_times(ways, rounds, samples=10, calls=20).values()
+        ours, theirs = typical_times(ways, rounds, samples=10, calls=20).values()
         rows.append([name, duration(ours), duration(theirs), ratio(ours, theirs)])
     return rows

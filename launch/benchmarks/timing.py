@@ -1,6 +1,7 @@
 """Times rival ways to do one thing, in turns, so that a busy spell falls on all of them."""
 
 import math
+import statistics
 import timeit
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -19,11 +20,14 @@ class Contender(NamedTuple):
     mode: Mode = nullcontext  # entered outside the timing; by default, stock torch
 
 
-def best_times(
+def typical_times(
     contenders: Mapping[Key, Contender], rounds: int, samples: int, calls: int = 1
 ) -> dict[Key, float]:
-    """The least seconds per call, over turns of at most `samples` samples of `calls` calls."""
-    best = dict.fromkeys(contenders, math.inf)
+    """Seconds per call: the median over turns, of the best of `samples` samples of `calls` calls.
+
+    The best of all would rest on one sample, in which the ranks happened to be scheduled well.
+    """
+    turns: dict[Key, list[float]] = {key: [] for key in contenders}
     order = list(contenders)
     for _ in range(rounds):
         for key in order:
@@ -32,9 +36,9 @@ def best_times(
                 # The first sample only sizes the turn: switching modes may have emptied caches.
                 affordable = math.ceil(_TURN_SECONDS / _best_sample(call, 1, calls))
                 seconds = _best_sample(call, min(samples, affordable), calls)
-            best[key] = min(best[key], seconds / calls)
+            turns[key].append(seconds / calls)
         order.append(order.pop(0))
-    return best
+    return {key: statistics.median(times) for key, times in turns.items()}
 
 
 def _seconds(call: Callable[[], Any], calls: int) -> float:

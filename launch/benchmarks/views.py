@@ -12,7 +12,7 @@ import dtensor_strided as ds
 
 from .ranks import on_fake_rank
 from .report import Options, duration, ratio, table
-from .timing import Contender, best_times
+from .timing import Contender, typical_times
 
 Op = Callable[[torch.Tensor], object]
 
@@ -52,6 +52,6 @@ def measure(mesh: DeviceMesh, rounds: int) -> list[list[str]]:
             "stock": Contender(partial(case.on_stock or case.op, x)),
             "enabled": Contender(partial(case.op, x), ds.enable),
         }
-        stock, enabled = best_times(contenders, rounds, samples=10, calls=100).values()
+        stock, enabled = typical_times(contenders, rounds, samples=10, calls=100).values()
         rows.append([name, duration(stock), duration(enabled), ratio(enabled, stock)])
     return rows
