@@ -21,9 +21,10 @@ from .._torch.core import (
 )
 from .._torch.patches import Handler, Op, Patches, untraced
 from ..errors import StridedError
+from ..tensor.living_views import tracked_views
 from ..tensor.roots import global_layout, root_of, set_root, stored_local
 from ..tensor.tied import TiedDTensor, alias_of, set_tie, untie
-from ..tensor.wrapper import set_geometry, tracked_views
+from ..tensor.wrapper import set_geometry
 from .derived import viewed
 
 aten = torch.ops.aten

@@ -2,7 +2,7 @@
 
 from .._torch.patches import Handler, Op, Patches
 from ..runtime import policy, transport
-from ..tensor import aliases, roots, watching
+from ..tensor import aliases, living_views, roots, watching
 from ..tensor.tied import takes_tied_views
 from ..tensor.write_rules import written_arguments
 from . import (
@@ -47,7 +47,7 @@ def handlers() -> dict[Op, Handler]:
 
 
 def install(patches: Patches) -> None:
-    for part in (transport, roots, aliases, watching, as_strided_autograd, windows):
+    for part in (transport, roots, aliases, living_views, watching, as_strided_autograd, windows):
         part.install(patches)
     for part in (in_place_views, routing, assignment, plain_operands, out_forms):
         part.install(patches)

@@ -1,7 +1,5 @@
 """The one function that makes a DTensor, and the way to change what one reports."""
 
-import weakref
-
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -17,6 +15,7 @@ from .._torch.core import (
 from ..runtime.specs import Spec
 from ..runtime.tracing import below_autograd
 from ..sharding.layout import Layout
+from .living_views import track
 
 
 def wrap(
@@ -45,20 +44,9 @@ def wrap(
         tensor._spec, tensor._local_tensor = spec, local
     if source is not None:
         _functionalize_unsafe_set(tensor, source)
-        if source.requires_grad and not is_detached:
-            views = vars(tensor.untyped_storage()).setdefault("_strided_views", set())
-            views.add(_Reference(tensor, views.discard))
+        if not is_detached:
+            track(tensor)
     return tensor
-
-
-class _Reference(weakref.ref[DTensor]):
-    __eq__, __hash__ = object.__eq__, object.__hash__  # not those of the tensor
-
-
-def tracked_views(tensor: DTensor) -> list[DTensor]:
-    """The living views in its storage that were taken of a tensor that requires a gradient."""
-    references = tuple(getattr(tensor.untyped_storage(), "_strided_views", ()))
-    return [view for reference in references if (view := reference()) is not None]
 
 
 def set_geometry(tensor: DTensor, layout: Layout) -> None:

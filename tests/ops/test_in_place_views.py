@@ -77,6 +77,40 @@ def test_the_earlier_views_of_a_reshaped_base_give_no_wrong_gradients(world):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("rows", [slice(None), slice(1, 3)], ids=["local", "exchanged"])
+def test_nor_do_those_of_a_base_that_needed_no_gradient_then(world, rows):
+    plain = world.numbered(4, 4)
+    base, weight = world.place(plain, [Shard(0)]), world.place(plain, [Shard(0)]).requires_grad_()
+    view, plain_view = base[rows, 1:3], plain[rows, 1:3]
+    for whole, part in ((base, view), (plain, plain_view)):
+        whole.t_()
+        part.add_(1)
+    assert_same(view, plain_view)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        view.mul_(weight[rows, :2])
+    assert_same(base, plain)
+    base.t().mul_(weight)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        view.sum()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("rows", [slice(None), slice(1, 3)], ids=["local", "exchanged"])
+def test_a_view_can_be_swapped_and_is_still_found(world, rows):
+    plain = world.numbered(4, 4)
+    base, other = world.place(plain, [Shard(0)]), world.place(-plain, [Shard(0)])
+    view = base[rows, 1:3]
+    with pytest.raises(RuntimeError, match="different slots"):
+        torch.utils.swap_tensors(view, plain)
+    torch.utils.swap_tensors(view, other)
+    assert_same(view, -plain)
+    base.t_().add_(1)
+    assert_same(other, plain[rows, 1:3] + 1, geometry=False)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        other.mul_(other.clone().requires_grad_())
+
+
+@on_ranks(2)
 def test_it_counts_as_a_write_for_autograd(world):
     x, _ = leaves(world, Shard(0))
     base = x.clone()

@@ -1,0 +1,47 @@
+"""Finds a tensor's views, which autograd must not replay once it is reshaped in place."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._torch.patches import Patches
+
+
+class _Reference(weakref.ref[DTensor]):
+    __eq__, __hash__ = object.__eq__, object.__hash__  # not those of the tensor
+
+
+def install(patches: Patches) -> None:
+    patches.wrap((torch.utils, "swap_tensors"), _swap)
+
+
+def track(view: DTensor) -> None:
+    views = vars(view.untyped_storage()).setdefault("_strided_views", set())
+    views.add(_Reference(view, views.discard))
+
+
+def tracked_views(tensor: DTensor) -> list[DTensor]:
+    """All that live in its storage."""
+    references = tuple(getattr(tensor.untyped_storage(), "_strided_views", ()))
+    return [view for reference in references if (view := reference()) is not None]
+
+
+def _swap(stock: Callable[..., None], t1: DTensor, t2: DTensor) -> None:
+    """Torch refuses to swap a tensor that has a weak reference."""
+    were_tracked = [_untrack(t1), _untrack(t2)]
+    try:
+        stock(t1, t2)
+        were_tracked.reverse()
+    finally:
+        for tensor, was_tracked in zip((t1, t2), were_tracked, strict=True):
+            if was_tracked:
+                track(tensor)
+
+
+def _untrack(tensor: DTensor) -> bool:
+    references = [each for each in weakref.getweakrefs(tensor) if type(each) is _Reference]
+    for reference in references:
+        reference.__callback__(reference)  # as when the view dies
+    return bool(references)
