@@ -83,7 +83,8 @@ def _method(
 
 def _refuse_replays(changed: DTensor) -> None:
     with DisableTorchFunctionSubclass():
-        own_views = [view for view in tracked_views(changed) if view._base is changed]
+        others = () if changed._is_view() else tracked_views(changed)  # a view is never a base
+        own_views = [view for view in others if view._base is changed]
         for view in filter(_is_replayable, [changed, *own_views]):
             _set_creation_meta(view, CreationMeta.IN_CUSTOM_FUNCTION)
 

@@ -13,12 +13,20 @@ class _Reference(weakref.ref[DTensor]):
     __eq__, __hash__ = object.__eq__, object.__hash__  # not those of the tensor
 
 
+# Each set lives as long as the storage that holds it.
+_sets: weakref.WeakValueDictionary[int, set[_Reference]] = weakref.WeakValueDictionary()
+
+
 def install(patches: Patches) -> None:
     patches.wrap((torch.utils, "swap_tensors"), _swap)
+    patches.callback(_untrack_all)
 
 
-def track(view: DTensor) -> None:
-    views = vars(view.untyped_storage()).setdefault("_strided_views", set())
+def track(view: DTensor, storage: torch.UntypedStorage) -> None:
+    attributes = vars(storage)
+    if (views := attributes.get("_strided_views")) is None:
+        views = attributes["_strided_views"] = set()
+        _sets[id(views)] = views
     views.add(_Reference(view, views.discard))
 
 
@@ -37,7 +45,7 @@ def _swap(stock: Callable[..., None], t1: DTensor, t2: DTensor) -> None:
     finally:
         for tensor, was_tracked in zip((t1, t2), were_tracked, strict=True):
             if was_tracked:
-                track(tensor)
+                track(tensor, tensor.untyped_storage())
 
 
 def _untrack(tensor: DTensor) -> bool:
@@ -45,3 +53,8 @@ def _untrack(tensor: DTensor) -> bool:
     for reference in references:
         reference.__callback__(reference)  # as when the view dies
     return bool(references)
+
+
+def _untrack_all() -> None:
+    for views in list(_sets.values()):
+        views.clear()

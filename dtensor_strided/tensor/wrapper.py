@@ -45,7 +45,7 @@ def wrap(
     if source is not None:
         _functionalize_unsafe_set(tensor, source)
         if not is_detached:
-            track(tensor)
+            track(tensor, source.untyped_storage())  # a new tied view is slow to ask
     return tensor
 
 

@@ -111,6 +111,16 @@ def test_a_view_can_be_swapped_and_is_still_found(world, rows):
 
 
 @on_ranks(2)
+def test_a_view_can_be_swapped_after_disable(world):
+    plain = world.numbered(4, 4)
+    view, other = world.place(plain, [Shard(0)])[:, :2], world.place(-plain, [Shard(0)])
+    ds.disable()
+    torch.utils.swap_tensors(view, other)
+    assert torch.equal(view.full_tensor(), -plain)
+    assert torch.equal(other.full_tensor(), plain[:, :2])
+
+
+@on_ranks(2)
 def test_it_counts_as_a_write_for_autograd(world):
     x, _ = leaves(world, Shard(0))
     base = x.clone()
