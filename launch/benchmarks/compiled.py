@@ -32,7 +32,7 @@ def measure(mesh: DeviceMesh, quick: bool) -> list[list[str]]:
         compiled = torch.compile(own, backend=backend, fullgraph=True, dynamic=False)
         return partial(compiled, x, weight)
 
-    rounds = 1 if quick else 12
+    rounds = 1 if quick else 48
     return [
         compare(f"`(x @ w).relu() + x`, {width} x {width}", partial(build, width), rounds, 20, 10)
         for width in (16, 256)

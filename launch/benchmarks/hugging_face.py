@@ -13,7 +13,7 @@ from .report import Options, table
 
 
 def run(options: Options) -> str:
-    rounds = 1 if options.quick else 12
+    rounds = 1 if options.quick else 48
     return table(HEADER, on_ranks(2, measure, rounds, device=options.device)[0])
 
 

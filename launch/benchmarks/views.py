@@ -40,7 +40,7 @@ CASES = {
 
 
 def run(options: Options) -> str:
-    rows = on_fake_rank(2, measure, 1 if options.quick else 10)
+    rows = on_fake_rank(2, measure, 1 if options.quick else 48)
     return table(["Op", "Stock", "Enabled", "Ratio"], rows)
 
 
