@@ -30,6 +30,7 @@ from .log import log_plan
 from .meeting import Meeting, Orders, Serial
 from .policy import permit
 from .routes import Route, flattened_meshes, has_live_groups, route_for
+from .shortcut import Shortcut, shortcut_for
 from .specs import Spec
 from .tracing import below_autograd, has_values, note_plan_by_rank
 
@@ -45,6 +46,7 @@ class Transfer:
     mesh_dims: MeshDims
     program: Program | None
     route: Route | None  # None too if nothing is sent
+    shortcut: Shortcut | None
     tag: int  # the same on all ranks; on gloo, messages with different tags never pair
     orders: Orders
     flattened: int  # how many flattened meshes there were to choose from
@@ -87,6 +89,8 @@ class Transfer:
 
     def run(self, operands: Sequence[torch.Tensor | None], written: Sequence[int]) -> None:
         """Call it below autograd. `written` are the places of the operands that it changes."""
+        if self.shortcut is not None and self.shortcut.try_run(operands, self.tag):
+            return
         if self.program is not None:
             arrays = steps.run(self.program, self.route, self.tag, operands)
             for slot in written:
@@ -173,8 +177,9 @@ def _prepare(spec: Spec, plans: tuple[Plan, ...], way: Way, device: torch.device
     route = route_for(mesh, mesh_dims, device) if mesh_dims and me is not None else None
     hops, can_swap = (route.hops, route.can_swap) if route else ((), True)
     program = None if me is None else _schedule(plans, way, hops, me, IndexLists, can_swap)
-    orders = _unusual_orders(plans)
-    return Transfer(plans, way, mesh_dims, program, route, tag, orders, flattened_meshes(mesh))
+    shortcut = shortcut_for(program, route) if program and route else None
+    orders, flattened = _unusual_orders(plans), flattened_meshes(mesh)
+    return Transfer(plans, way, mesh_dims, program, route, shortcut, tag, orders, flattened)
 
 
 def _unusual_orders(plans: tuple[Plan, ...]) -> Orders:

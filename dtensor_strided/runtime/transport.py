@@ -1,6 +1,6 @@
 """Sends the messages of one hop: point to point, or in one all-to-all.
 
-Each function starts a delivery, and returns the function that waits for it to end.
+`swap` and `all_to_all` start a delivery, and return the function that waits for it to end.
 """
 
 from collections.abc import Callable
@@ -59,10 +59,8 @@ def swap(
         messages = [(is_sent, group.rank(), like.new_zeros(1)) for is_sent in (False, True)]
     if like.dtype not in NATIVE_DTYPES:
         messages = [(is_sent, peer, _as_bytes(data)) for is_sent, peer, data in messages]
-    if type(like) is torch.Tensor and not (_len_torch_dispatch_stack() or like.is_meta):
-        works = _start(group, messages, tag, like.device if route.batches else None)
-        # Gloo's sends and receives would otherwise go by the timeout that the group was made with.
-        limit = (route.gloo[step.hop].options._timeout,) if route.gloo else ()
+    if is_eager(like):
+        works, limit = start(route, step.hop, messages, tag, like)
     else:
         works, limit = [_OneOp(group, messages, tag)], ()
 
@@ -73,6 +71,20 @@ def swap(
             array.write(layout, _from_bytes(messages[at][2], like.dtype))
 
     return finish
+
+
+def is_eager(like: torch.Tensor) -> bool:
+    """Whether messages may go straight to the backend, since no mode or trace needs to see them."""
+    return type(like) is torch.Tensor and not (_len_torch_dispatch_stack() or like.is_meta)
+
+
+def start(
+    route: Route, hop: int, messages: Messages, tag: int, like: torch.Tensor
+) -> tuple[list[Any], tuple[Any, ...]]:
+    """Returns the works, and the arguments for their `wait`."""
+    works = _start(route.groups[hop], messages, tag, like.device if route.batches else None)
+    # Gloo's sends and receives would otherwise go by the timeout that the group was made with.
+    return works, (route.gloo[hop].options._timeout,) if route.gloo else ()
 
 
 def all_to_all(
@@ -103,10 +115,10 @@ def _start(
     group: dist.ProcessGroup, messages: Messages, tag: int, batched_on: torch.device | None
 ) -> list[Any]:
     if batched_on is None:
-        return [
-            group.send([data], peer, tag) if is_sent else group.recv([data], peer, tag)
-            for is_sent, peer, data in messages
-        ]
+        works = []
+        for is_sent, peer, data in messages:
+            works.append((group.send if is_sent else group.recv)([data], peer, tag))
+        return works
     group._start_coalescing(batched_on)
     try:
         _start(group, messages, tag, None)

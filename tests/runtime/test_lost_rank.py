@@ -43,7 +43,7 @@ def run_rank(rank, folder, fate, action, reports):
     dist.barrier()
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=GROUP_TIMEOUT), group)
     if rank == LOST:
-        transport.swap = lambda *_: FATES[fate]()
+        transport.start = lambda *_: FATES[fate]()
     try:
         action(x, view)
         reports.put((rank, "no error", ""))
