@@ -5,7 +5,7 @@ A tied view would otherwise pass through DTensor's dispatch twice: as itself, an
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -19,12 +19,23 @@ from .specs import Spec
 
 _SCALARS = (int, float, bool)
 _stored_local = _local_tensor_slot.__get__
+# A method is quicker to call than its op.
+_METHODS = {
+    getattr(torch.ops.aten, name).Tensor: getattr(torch.Tensor, name)
+    for name in ("add", "add_", "sub", "sub_", "mul", "mul_", "div", "div_")
+}
+
+
+class LocalCall(NamedTuple):
+    run: Callable[..., torch.Tensor]
+    is_mutable: bool
+    result: Spec | None  # None if it is the first operand's own
 
 
 def local_call(
     op: Op, args: tuple[Any, ...], ordinary_args: Callable[[], tuple[Any, ...]]
-) -> tuple[list[Any], Spec] | None:
-    """The local arguments and the result's spec. `ordinary_args` are for torch's rule to see."""
+) -> tuple[LocalCall, list[Any], Spec] | None:
+    """The call, its arguments and the result's spec. `ordinary_args` are for torch's rule."""
     key: list[Any] = [local_call, op]
     operands, first = [], None
     for arg in args:
@@ -41,28 +52,28 @@ def local_call(
     assert first is not None
     if (known := recall(first, asked := tuple(key))) is None:
         remember(first, asked, known := _ask(op, ordinary_args(), first))
-    return (operands, known[0] or first) if known else None
+    return (known, operands, known.result or first) if known else None
 
 
-def _ask(op: Op, args: tuple[Any, ...], first: Spec) -> tuple[Spec | None, ...]:
-    """Empty unless the local op is all that there is to do. A Partial's rule may read scalars."""
+def _ask(op: Op, args: tuple[Any, ...], first: Spec) -> LocalCall | Literal[False]:
+    """False unless the local op is all that there is to do. A Partial's rule may read scalars."""
     tensors = [arg for arg in args if isinstance(arg, DTensor)]
     if not (_is_pointwise(op) and specs.in_mesh(first)) or handler_of(op):
-        return ()
+        return False
     if any(p.is_partial() for tensor in tensors for p in tensor.placements):
-        return ()
+        return False
     try:
         sharding = propagate(op, args, {})
     except (NotImplementedError, RuntimeError):  # the usual way will report it, or serve it
-        return ()
+        return False
     result = sharding.output_spec
     if sharding.needs_redistribute or not isinstance(result, Spec):
-        return ()
+        return False
+    run = _METHODS.get(op, op._op) if args[0] is tensors[0] else op._op
     if op._schema.is_mutable:
-        return (
-            (None,) if (result.placements, result.shape) == (first.placements, first.shape) else ()
-        )
-    return (None if result is first else result,)
+        is_kept = (result.placements, result.shape) == (first.placements, first.shape)
+        return is_kept and LocalCall(run, True, None)
+    return LocalCall(run, False, None if result is first else result)
 
 
 @cache

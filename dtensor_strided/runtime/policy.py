@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch.distributed.tensor import Replicate, Shard
 
@@ -21,10 +22,7 @@ def permit(plans: Sequence[Plan], mesh_dims: MeshDims, spec: Spec) -> None:
     explicit = ExplicitRedistributionContext._local.__dict__.get("_active")
     if not mesh_dims or (settings().communication == "allow" and not explicit):
         return
-
-    def message() -> str:
-        return _describe(plans, mesh_dims, spec)
-
+    message = partial(_describe, plans, mesh_dims, spec)
     if explicit:
         # Torch judges by the cost between two specs, and a gather is the nearest that it can name.
         dims = range(spec.mesh.ndim)

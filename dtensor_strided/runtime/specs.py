@@ -59,7 +59,7 @@ def value_of(spec: Spec) -> tuple[Any, ...]:
 def layout_in(spec: Spec, offset: int = 0) -> Layout:
     assert spec.tensor_meta is not None
     size, stride, _ = spec.tensor_meta
-    return Layout(tuple(size), tuple(stride), offset)
+    return tuple.__new__(Layout, (tuple(size), tuple(stride), offset))  # twice as quick as a call
 
 
 def sharded(spec: Spec, offset: int = 0) -> Sharded:

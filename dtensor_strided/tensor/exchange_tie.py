@@ -166,7 +166,8 @@ class _Store(Store):
         if self.tie.was_filled:
             action = f"writing through a view of size {self._plan.request.destination.size}"
             serial, writes = self.tie.identity
-            if not set(self._transfer.mesh_dims) <= set(self.tie.plan.fetch_dims):
+            stored, fetched = self._transfer.mesh_dims, self.tie.plan.fetch_dims
+            if stored != fetched and not set(stored) <= set(fetched):
                 serial = ()  # these ranks fetched in different groups, and each has its own count
             self._transfer.confirm(spec, like, (serial, writes), action, _WRITE_ON_ALL)
         else:  # it was taken for this very write, so every rank is here

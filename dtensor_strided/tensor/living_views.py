@@ -10,6 +10,7 @@ from .._torch.patches import Patches
 
 
 class _Reference(weakref.ref[DTensor]):
+    __slots__ = ()
     __eq__, __hash__ = object.__eq__, object.__hash__  # not those of the tensor
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._torch.patches import Op
-from ..runtime.pointwise import local_call
+from ..runtime.pointwise import LocalCall, local_call
 from . import write_rules as rules
 from .ledger import record_writes, region_of
 from .lists import run_in_parts
@@ -29,12 +29,13 @@ def refresh_views(views: Iterable[Any]) -> None:
 
 
 def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not kwargs and (call := local_call(op, args, lambda: _untied(args, {}))):
-        if not op._schema.is_mutable:
+    if not kwargs and (found := local_call(op, args, lambda: _untied(args, {}))):
+        call, local_args, spec = found
+        if not call.is_mutable:
             refresh_views(args)
-            return wrap(op._op(*call[0]), call[1])
+            return wrap(call.run(*local_args), spec)
         if tie_of(args[0]) and rules.stands_alone(args):
-            return _write_pointwise(op, args, call[0])
+            return _write_pointwise(call, args, local_args)
     twins: Twins = {}
     plain_args = _untied(args, twins)
     plain_kwargs = kwargs and dict(zip(kwargs, _untied(kwargs.values(), twins), strict=True))
@@ -52,11 +53,11 @@ def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return _tied_again(result, twins)
 
 
-def _write_pointwise(op: Op, args: tuple[Any, ...], local_args: list[Any]) -> Any:
+def _write_pointwise(call: LocalCall, args: tuple[Any, ...], local_args: list[Any]) -> Any:
     write = WriteThrough(args[0])
     may_fail_midway = not local_args[0].is_floating_point()  # as on a division by zero
     needs = needs_of(args[1:]) + write.needs
-    _carry([write], needs, lambda: op._op(*local_args), may_fail_midway)
+    _carry([write], needs, lambda: call.run(*local_args), may_fail_midway)
     refresh_views(args[:1])
     return args[0]
 

@@ -73,13 +73,13 @@ class WriteThrough:
         ledger.look_for_unseen_writes()
         faithful: list[Tie] = []
         try:
+            matching: list[Tie] = []  # the buffers that match their bases, and so on to the root
             with upkeep():
-                matches = [store.run() for store in self._stores]
-            for store, match in zip(reversed(self._stores), reversed(matches), strict=True):
-                if not match:
-                    break
-                faithful.append(store.tie)
-                store.tie.bump_version()
+                for store in self._stores:
+                    matching = [store.tie, *matching] if store.run() else []
+            faithful = matching
+            for tie in faithful:
+                tie.bump_version()
         finally:  # a store that fails leaves every view out of date
             ledger.record(region, faithful)
 

@@ -33,22 +33,24 @@ def _is_already_there(tensor: DTensor, index: Any, value: Any) -> bool:
     """Whether `value` is ``tensor[index]`` itself, as in the last step of ``x[1:] += y``."""
     if type(value) is not TiedDTensor or type(stored_local(value)) is not torch.Tensor:
         return False
-    entries = index if type(index) is tuple else (index,)
-    key = tuple([(e.start, e.stop, e.step) if type(e) is slice else e for e in entries])
+    key = []
+    for entry in index if type(index) is tuple else (index,):
+        bounds = (entry.start, entry.stop, entry.step) if type(entry) is slice else (entry,)
+        if not _BASIC.issuperset(map(type, bounds)):
+            return False
+        key.append(bounds)
     with DisableTorchFunctionSubclass():
         if not _is_alias_of(tensor, value) or value.requires_grad or tensor.requires_grad:
             return False
-        if (tensor.is_conj(), tensor.is_neg()) != (value.is_conj(), value.is_neg()):
+        if tensor.is_conj() != value.is_conj() or tensor.is_neg() != value.is_neg():
             return False
         shift = offset_of(value) - offset_of(tensor)
-    bounds = [bound for entry in key for bound in (entry if type(entry) is tuple else (entry,))]
-    is_basic = _BASIC.issuperset(map(type, bounds)) and tuple not in map(type, entries)
-    return is_basic and _indexed(tensor._spec, key) == (value._spec.tensor_meta, shift)
+    return _indexed(tensor._spec, tuple(key)) == (value._spec.tensor_meta, shift)
 
 
 @planned
 def _indexed(spec: Spec, key: tuple[Any, ...]) -> tuple[TensorMeta, int]:
     with unobserved():
         plain = torch.empty_strided(spec.shape, spec.stride, device="meta")
-        view = plain[tuple(slice(*entry) if type(entry) is tuple else entry for entry in key)]
+        view = plain[tuple(slice(*bounds) if len(bounds) == 3 else bounds[0] for bounds in key)]
     return TensorMeta(view.shape, view.stride(), dtype_of(spec)), int(view.storage_offset())
