@@ -26,7 +26,7 @@ _METHODS = {
 }
 
 
-class LocalCall(NamedTuple):
+class PointwiseCall(NamedTuple):
     run: Callable[..., torch.Tensor]
     is_mutable: bool
     result: Spec | None  # None if it is the first operand's own
@@ -34,7 +34,7 @@ class LocalCall(NamedTuple):
 
 def local_call(
     op: Op, args: tuple[Any, ...], ordinary_args: Callable[[], tuple[Any, ...]]
-) -> tuple[LocalCall, list[Any], Spec] | None:
+) -> tuple[PointwiseCall, list[Any], Spec] | None:
     """The call, its arguments and the result's spec. `ordinary_args` are for torch's rule."""
     key: list[Any] = [local_call, op]
     operands, first = [], None
@@ -55,7 +55,7 @@ def local_call(
     return (known, operands, known.result or first) if known else None
 
 
-def _ask(op: Op, args: tuple[Any, ...], first: Spec) -> LocalCall | Literal[False]:
+def _ask(op: Op, args: tuple[Any, ...], first: Spec) -> PointwiseCall | Literal[False]:
     """False unless the local op is all that there is to do. A Partial's rule may read scalars."""
     tensors = [arg for arg in args if isinstance(arg, DTensor)]
     if not (_is_pointwise(op) and specs.in_mesh(first)) or handler_of(op):
@@ -72,8 +72,8 @@ def _ask(op: Op, args: tuple[Any, ...], first: Spec) -> LocalCall | Literal[Fals
     run = _METHODS.get(op, op._op) if args[0] is tensors[0] else op._op
     if op._schema.is_mutable:
         is_kept = (result.placements, result.shape) == (first.placements, first.shape)
-        return is_kept and LocalCall(run, True, None)
-    return LocalCall(run, False, None if result is first else result)
+        return is_kept and PointwiseCall(run, True, None)
+    return PointwiseCall(run, False, None if result is first else result)
 
 
 @cache

@@ -51,6 +51,7 @@ class Shortcut:
 
 
 def shortcut_for(program: Program, route: Route) -> Shortcut | None:
+    """None for an idle rank too, which may have to join the others' batch."""
     match program.steps:
         case (Swap(0, sends, receives), *moves, Wait()) if sends or receives:
             copies = [m for m in moves if isinstance(m, Move) and m == Move(m.to, m.source)]

@@ -222,7 +222,7 @@ def region_of(tensor: DTensor) -> Region:
     layout = global_layout(tensor)
     if type(stored_local(tensor)) is not torch.Tensor:
         layout = specs.concrete(layout)
-    return tuple.__new__(Region, (layout, specs.dtype_of(tensor._spec).itemsize))
+    return tuple.__new__(Region, (layout, specs.dtype_of(tensor._spec).itemsize))  # for speed
 
 
 def meet(a: Region | None, b: Region | None) -> bool:

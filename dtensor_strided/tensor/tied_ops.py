@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._torch.patches import Op
-from ..runtime.pointwise import LocalCall, local_call
+from ..runtime.pointwise import PointwiseCall, local_call
 from . import write_rules as rules
 from .ledger import record_writes, region_of
 from .lists import run_in_parts
@@ -53,7 +53,7 @@ def run_on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return _tied_again(result, twins)
 
 
-def _write_pointwise(call: LocalCall, args: tuple[Any, ...], local_args: list[Any]) -> Any:
+def _write_pointwise(call: PointwiseCall, args: tuple[Any, ...], local_args: list[Any]) -> Any:
     write = WriteThrough(args[0])
     may_fail_midway = not local_args[0].is_floating_point()  # as on a division by zero
     needs = needs_of(args[1:]) + write.needs

@@ -5,7 +5,8 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 
 import dtensor_strided as ds
-from dtensor_strided.runtime import steps
+from dtensor_strided.runtime import steps, transport
+from dtensor_strided.runtime.shortcut import Shortcut
 from tests.harness import assert_same, on_ranks
 
 
@@ -29,8 +30,27 @@ def test_a_halo_needs_no_general_steps(world, monkeypatch):
 
 
 @on_ranks(2, 3)
+def test_both_ways_send_the_same_messages_in_the_same_order(world, monkeypatch):
+    ds.enable(keep_sharded=True)
+    start, sent = transport.start, []
+
+    def noting_start(route, hop, messages, tag, like):
+        sent[-1] += [(hop, tag, out, peer, data.shape) for out, peer, data in messages]
+        return start(route, hop, messages, tag, like)
+
+    monkeypatch.setattr(transport, "start", noting_start)
+    for try_run in (Shortcut.try_run, lambda *_: False):
+        monkeypatch.setattr(Shortcut, "try_run", try_run)
+        sent.append([])
+        x = world.place(world.numbered(24, 3), [Shard(0)])
+        stencil_step(x)
+        x.unfold(0, 5, 1)
+    assert sent[0] and sent[0] == sent[1]
+
+
+@on_ranks(2, 3)
 @pytest.mark.parametrize("memory", ["offset", "column-major", "gaps"])
-def test_ranks_with_other_memory_pair_up_with_it(world, memory):
+def test_ranks_with_other_memory_pair_up_with_it(world, monkeypatch, memory):
     ds.enable(keep_sharded=True)
     plain = world.numbered(11, 3).square()
     local = world.place(plain, [Shard(0)]).to_local()
@@ -41,7 +61,13 @@ def test_ranks_with_other_memory_pair_up_with_it(world, memory):
     x = DTensor.from_local(local, mesh, [Shard(0)], shape=plain.shape, stride=plain.stride())
     for t in (x, plain, x, plain):
         stencil_step(t)
+    try_run, taken = Shortcut.try_run, []
+    monkeypatch.setattr(Shortcut, "try_run", lambda *a: taken.append(try_run(*a)) or taken[-1])
     assert_same(x.unfold(0, 3, 1), plain.unfold(0, 3, 1))
+    if world.rank == 0:
+        assert taken == [True]
+    elif world.rank == 1 and memory != "offset":
+        assert not any(taken)
 
 
 @on_ranks(2)
