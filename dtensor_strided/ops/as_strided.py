@@ -47,9 +47,9 @@ def take_strided(
     own_offset, spec = offset_of(source), source._spec
     geometry = tuple(size), tuple(stride), own_offset if offset is None else offset
     if geometry == (*spec.tensor_meta[:2], own_offset):  # type: ignore[index]
-        return take_alias(source, _ALIAS)
+        return take_alias(source, _ALIAS, own_offset)
     target = Layout(*geometry)
-    base = root = root_of(source)
+    base = root = root_of(source, own_offset)
     key = target, root.offset
     is_plain = type(source) is DTensor and type(root.local) is torch.Tensor
     if not (is_plain and (plan := recall(root.spec, key))):

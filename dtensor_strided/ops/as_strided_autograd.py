@@ -150,13 +150,14 @@ class _AsStrided(torch.autograd.Function):
 def _as_strided(stock: Kernel, keyset: Any, source: torch.Tensor, *args: Any) -> torch.Tensor:
     if not (isinstance(source, DTensor) and keyset.has(_AUTOGRAD)):
         return stock(keyset, source, *args)
-    offset_of(source)  # mends it, before autograd reads it
     if type(stored_local(source)) is not torch.Tensor:
+        offset_of(source)  # mends it, before the chain is sought from it
         if chain := local_chain(source, *args):
             return run_chain(chain, source)
         note_plan_by_rank()
     if not torch.is_grad_enabled() or (source._base is None and not source.requires_grad):
         return stock(keyset, source, *args)
+    offset_of(source)  # mends it, before autograd reads it
     if not source.requires_grad:
         return stock(keyset, *replayable(source, *args))
     view = _AsStrided.apply(source, lambda: stock(keyset, *replayable(source, *args)))

@@ -84,13 +84,13 @@ def take_views(op: Op, source: DTensor, args: Sequence[Any], plan: ViewPlan) -> 
     return serving.serve(source, plan.windows, plan.results)
 
 
-def take_alias(source: Any, op: Op) -> DTensor:
-    local = stored_local(source)
+def take_alias(source: Any, op: Op, offset: int) -> DTensor:
+    """`offset` is the source's own."""
+    spec, local = source._spec, stored_local(source)
     if is_detached := op is _DETACH:
         local = local.detach()
     else:
         local = local[...] if type(local) is torch.Tensor else op(local)  # the same op, but quicker
-    spec, offset = source._spec, offset_of(source)
     if root := getattr(source, "_strided_root", None):
         if tie_of(source) and _becomes_grad():
             return wrap(current_local(source), spec)
@@ -155,9 +155,9 @@ def _view_handler(op: Op) -> Handler:
             except RuntimeError:
                 pass  # the general way tells whether local strides were the cause
             else:
-                result, shift = plan.results[0]
-                offset = offset_of(source) + shift
-                return make_view(source, piece, result, offset, root_of(source), tie_of(source))
+                (result, shift), start = plan.results[0], offset_of(source)
+                root = root_of(source, start)
+                return make_view(source, piece, result, start + shift, root, tie_of(source))
         views = take_views(op, source, args[1:], plan)
         return views if many else views[0]
 
@@ -188,7 +188,7 @@ def _quickest_form(op: Op, args: tuple[Any, ...], ndim: int) -> Callable[..., to
 
 @untraced
 def _alias(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
-    return take_alias(args[0], op)
+    return take_alias(args[0], op, offset_of(args[0]))
 
 
 def _becomes_grad() -> bool:

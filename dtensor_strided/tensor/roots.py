@@ -43,9 +43,12 @@ class Root(NamedTuple):
         return OrderedDict, ()
 
 
-def root_of(tensor: DTensor) -> Root:
-    known = getattr(tensor, "_strided_root", None)
-    return known or _new(Root, (tensor._spec, stored_local(tensor), offset_of(tensor), None))
+def root_of(tensor: DTensor, offset: int | None = None) -> Root:
+    """A caller that has asked for the tensor's `offset` saves asking again."""
+    if known := getattr(tensor, "_strided_root", None):
+        return known
+    offset = offset_of(tensor) if offset is None else offset
+    return _new(Root, (tensor._spec, stored_local(tensor), offset, None))
 
 
 def set_root(tensor: DTensor, root: Root) -> None:
