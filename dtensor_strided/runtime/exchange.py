@@ -63,12 +63,18 @@ class Transfer:
         return serial
 
     def confirm(
-        self, spec: Spec, like: torch.Tensor, subject: object, action: str, remedy: str
-    ) -> None:
-        """For a transfer that a rank might be making alone. `subject` must be equal on all."""
+        self,
+        spec: Spec,
+        like: torch.Tensor,
+        subject: object,
+        action: str,
+        remedy: str,
+        flag: bool = False,
+    ) -> bool:
+        """For a transfer that a rank might be making alone. See `Meeting.confirm`."""
         self.ask_leave(spec, like)
-        if meeting := self._meeting(like):
-            meeting.confirm((self.tag, subject), action, remedy)
+        meeting = self._meeting(like)
+        return meeting.confirm((self.tag, subject), action, remedy, flag) if meeting else flag
 
     def ask_leave(self, spec: Spec, like: torch.Tensor) -> None:
         """Raises, on every rank, if a policy or a limit forbids this transfer."""

@@ -3,6 +3,7 @@
 Meetings are numbered. Each rank adds 1 to a count that is named after the number and its subject,
 and the rank that completes the count writes the verdict. A rank that gives up, or that finds
 another subject, writes the verdict instead. Only the first verdict stands, so all ranks read one.
+A rank may also raise a flag, which goes in the count's high bits, and from there into the verdict.
 
 A compiled graph comes to no meeting. So a rank that traces an exchange vouches for what a first
 exchange would compare, and the ranks that run it eagerly do not wait for that rank. Ranks that
@@ -30,7 +31,9 @@ Phase = tuple[int, int]  # the settings' history, and how many of them exchanges
 Orders = frozenset[tuple[int, ...]]  # of the dims in memory, for sources that are not row-major
 
 _MOST_KINDS = 2**14
-_AGREED, _ABANDONED, _VOUCHED, _NONE = "agreed", "abandoned", "vouched for ", "?"
+_FLAG = 2**24  # more than there are ranks
+_AGREEMENTS = _AGREED, _FLAGGED = "agreed", "agreed, with a flag"
+_ABANDONED, _VOUCHED, _NONE = "abandoned", "vouched for ", "?"
 _COMPARE_AFTER, _GRACE, _WARN_AFTER, _LONGEST_NAP = 0.05, 1.0, 5.0, 0.05  # seconds
 # Giving up a little early lets this rank raise first, while the others still wait in a collective.
 _SHARE_OF_TIMEOUT = 0.9
@@ -94,29 +97,32 @@ class Meeting:
         for subject in ("settings", *orders):
             self._vouch(_subject_digest(subject))
 
-    def confirm(self, subject: object, action: str, remedy: str) -> None:
-        """Returns once every rank has come with an equal `subject`, and raises if they will not."""
+    def confirm(self, subject: object, action: str, remedy: str, flag: bool = False) -> bool:
+        """Returns once every rank has come with an equal `subject`, and raises if they will not.
+
+        The result says whether any of them came with `flag` set.
+        """
         if self._is_fake:
-            return
+            return flag
         self._require_reachable(action)
         digest, start = _subject_digest(subject), time.monotonic()
         while True:
             self._number += 1
-            verdict = self._attend(digest, start, action, remedy)
-            if verdict == _AGREED:
+            verdict = self._attend(digest, start, action, remedy, flag)
+            if verdict in _AGREEMENTS:
                 self._last_agreed = self._number
                 self._exchanges.clear()
-                return
+                return verdict == _FLAGGED
             if verdict == _VOUCHED + digest:
-                return
+                return flag
             if verdict != _ABANDONED and not verdict.startswith(_VOUCHED):
                 raise StridedError(f"{verdict} Nothing was sent. {remedy}")
 
-    def _attend(self, digest: str, start: float, action: str, remedy: str) -> str:
+    def _attend(self, digest: str, start: float, action: str, remedy: str, flag: bool) -> str:
         count_key = f"{self._number}/{digest}"
-        place = self._store.add(count_key, 1)
+        flags, place = divmod(self._store.add(count_key, 1 + flag * _FLAG), _FLAG)
         if place == len(self._ranks):
-            return self._decide(_AGREED)
+            return self._decide(_FLAGGED if flags else _AGREED)
         self._tidy()
         keys = [str(self._number), count_key]
         if place == 1:
@@ -124,7 +130,7 @@ class Meeting:
         try:
             verdict = self._wait(time.monotonic(), _COMPARE_AFTER)
             if verdict != _NONE:  # Any quarrel was over before this rank came, and is not its own.
-                return verdict if verdict in (_AGREED, _VOUCHED + digest) else _ABANDONED
+                return verdict if verdict in (*_AGREEMENTS, _VOUCHED + digest) else _ABANDONED
             keys += [f"{self._number}/first", f"{self._number}/present"]
             return self._wait_aloud(digest, start, action, remedy)
         except BaseException:

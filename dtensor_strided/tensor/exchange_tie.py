@@ -161,7 +161,7 @@ class _Store(Store):
         written = write.local if not is_whole else tie.local if tie.buffer is None else tie.buffer
         self._values, self._is_buffer = toggle_flags(written, written), written is tie.buffer
 
-    def confirm(self) -> None:
+    def confirm(self, must_reload: bool = False) -> bool:
         spec, like = self._base.spec, self._base.local
         if self.tie.was_filled:
             action = f"writing through a view of size {self._plan.request.destination.size}"
@@ -169,9 +169,10 @@ class _Store(Store):
             stored, fetched = self._transfer.mesh_dims, self.tie.plan.fetch_dims
             if stored != fetched and not set(stored) <= set(fetched):
                 serial = ()  # these ranks fetched in different groups, and each has its own count
-            self._transfer.confirm(spec, like, (serial, writes), action, _WRITE_ON_ALL)
-        else:  # it was taken for this very write, so every rank is here
-            self._transfer.begin(spec, like)
+            subject = serial, writes
+            return self._transfer.confirm(spec, like, subject, action, _WRITE_ON_ALL, must_reload)
+        self._transfer.begin(spec, like)  # it was taken for this very write, so every rank is here
+        return must_reload
 
     def reload(self) -> None:
         spec, like = self._base.spec, self._base.local

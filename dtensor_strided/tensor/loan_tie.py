@@ -71,8 +71,9 @@ class _Store(Store):
         self._write = (WriteThrough if tie.is_in_buffer else write_to_current)(tie.lender)
         self.sends = self._write.sends
 
-    def confirm(self) -> None:
+    def confirm(self, must_reload: bool = False) -> bool:
         """The lender does, in each of the two steps below."""
+        return must_reload
 
     def reload(self) -> None:
         self._write.begin(refresh([self.tie.lent, *self._write.needs]), may_fail_midway=False)

@@ -156,8 +156,8 @@ class Store(ABC):
     sends: bool
 
     @abstractmethod
-    def confirm(self) -> None:
-        """Makes sure that every rank is making this write, if it needs them."""
+    def confirm(self, must_reload: bool = False) -> bool:
+        """Makes sure that every rank is making this write. Says whether any must `reload`."""
 
     @abstractmethod
     def reload(self) -> None:

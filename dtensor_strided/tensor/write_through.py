@@ -47,17 +47,33 @@ class WriteThrough:
                 store.confirm()
 
     def begin(self, refreshed: Collection[Tie] = (), may_fail_midway: bool = True) -> None:
-        self.confirm()
         is_real = has_values(self.write.local)  # a trace sees every write
+        due = self._confirm_reloads(refreshed, is_real)
         with upkeep():
-            for store in self._reading:
-                if not store.tie.crosses_ranks or (is_real and store.tie not in refreshed):
-                    store.reload()
-                    if store.tie.crosses_ranks:  # The ties below were refreshed from old values.
-                        refreshed = ()
+            for store in due:
+                store.reload()
             self._has_old_values = is_real and not self.write.overwrites
             if self._has_old_values and may_fail_midway:
                 self._backup = each_once(self.write.local).clone()
+
+    def _confirm_reloads(self, refreshed: Collection[Tie], is_real: bool) -> list[Store]:
+        """Confirms the write, and returns the stores that must read their old values again.
+
+        A tie that was refreshed for this write need not. But one rank may have joined that refresh
+        for a read of its own, earlier in its program, and so all of them must if any does.
+        """
+        due = []
+        for store in self._reading:
+            crosses_ranks = store.tie.crosses_ranks
+            must_reload = not crosses_ranks or (is_real and store.tie not in refreshed)
+            if store.confirm(must_reload) if store.sends else must_reload:
+                due.append(store)
+                if crosses_ranks:  # The ties below were refreshed from old values.
+                    refreshed = ()
+        for store in self._stores:
+            if store.sends and store not in self._reading:
+                store.confirm()
+        return due
 
     def abandon(self) -> None:
         """Undoes a write that failed."""

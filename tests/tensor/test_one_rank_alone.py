@@ -138,6 +138,30 @@ def test_a_write_through_a_sharded_view_on_one_rank_changes_nothing(world, impat
     assert_same(x, plain)
 
 
+_WRITES = {
+    "pointwise": lambda view: view.mul_(2),
+    "general": lambda view: view.clamp_(max=110),
+    "to a part": lambda view: view[:, 1:].neg_(),
+    "compiled": torch.compile(lambda view: view.mul_(2), backend="aot_eager"),
+}
+
+
+@on_ranks(2, 4)
+@pytest.mark.parametrize("write", _WRITES)
+@pytest.mark.parametrize("take", [lambda x: x[1:], lambda x: x[1:][2:]], ids=["view", "nested"])
+def test_a_lone_read_may_share_the_refresh_of_the_others_write(world, take, write):
+    ds.enable(keep_sharded=True)
+    x, plain = pair(world, world.meshes()[-1])
+    view = take(x)
+    for reader in range(2):
+        x.add_(100), plain.add_(100)
+        if world.rank == reader:
+            view.clone()
+        x.to_local().data.add_(1), plain.add_(1)  # unseen, and on the reader after that refresh
+        _WRITES[write](view), _WRITES[write](take(plain))
+        assert_same(x, plain)
+
+
 @on_ranks(4)
 def test_work_in_one_column_of_a_mesh_does_not_part_the_columns(world):
     mesh, plain = world.mesh(2, 2), world.numbered(4, 4, 4)
