@@ -100,7 +100,7 @@ class Meeting:
     def confirm(self, subject: object, action: str, remedy: str, flag: bool = False) -> bool:
         """Returns once every rank has come with an equal `subject`, and raises if they will not.
 
-        The result says whether any of them came with `flag` set.
+        The result says whether any of them came with `flag` set. One that only vouches has none.
         """
         if self._is_fake:
             return flag

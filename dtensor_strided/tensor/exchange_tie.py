@@ -151,7 +151,7 @@ class _Store(Store):
 
     def __init__(self, tie: ExchangeTie, write: Write, part: _Part, is_whole: bool) -> None:
         self.tie, self.is_whole, self._write = tie, is_whole, write
-        self._plan, self._covers_tie, is_held_once = part
+        self._plan, self.covers_tie, is_held_once = part
         self._is_faithful = is_held_once and not write.is_random
         self._base = base = tie.base if is_whole else write.root
         self._raw_base = toggle_flags(base.local, base.local)
@@ -203,8 +203,8 @@ class _Store(Store):
                 write_changes(base, scratch)
             else:
                 self._transfer.run([base, values], [0])
-        if self._is_faithful and self._covers_tie and self._write.overwrites:
-            self.tie.mark_filled()
+        if self._is_faithful and self.covers_tie and self._write.overwrites:
+            self.tie.mark_filled(is_fetched=False)
         return self._is_faithful
 
 

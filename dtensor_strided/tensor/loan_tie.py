@@ -64,7 +64,7 @@ class LoanTie(Tie):
 
 class _Store(Store):
     tie: LoanTie
-    is_whole = True
+    is_whole = covers_tie = True
 
     def __init__(self, tie: LoanTie) -> None:
         self.tie = tie

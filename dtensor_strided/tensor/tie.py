@@ -61,7 +61,7 @@ class Tie(ABC):
         self.crosses_ranks = crosses_ranks  # the same on every rank
         self.stale: tuple[Region | None, ...] = _EVERYWHERE
         self._period = state.period
-        self._writes = 0  # into its extent, since it was filled
+        self._writes = 0  # into its extent, since it was last fetched
         stream = cuda.current_stream(base.local)
         self._streams = None if stream is None else cuda.StreamOrder(stream)
         ledger.add(self)
@@ -97,7 +97,10 @@ class Tie(ABC):
 
     @property
     def identity(self) -> tuple[Serial, int]:
-        """Equal on ranks that mean the same view, at the same point of their program."""
+        """Equal on ranks that mean the same view, at the same point of their program.
+
+        One rank's early refresh pairs with the others' next, so any write in between must show.
+        """
         self.ledger.look_for_unseen_writes()  # which some ranks may have counted already
         return self.serial, self._writes
 
@@ -130,6 +133,10 @@ class Tie(ABC):
             self.stale = _with(self.stale, region)
             self.bump_version()
 
+    def note_own_write(self) -> None:
+        """Of one through this tie. A rank can be waiting to refresh it only if it is stale."""
+        self._writes += not self.is_untouched()
+
     def note_other_root_write(self) -> None:  # noqa: B027
         """Follows `note_write` at the very time of a write to another root in the same memory."""
 
@@ -138,12 +145,13 @@ class Tie(ABC):
         if self.counter is not None:
             torch.autograd.graph.increment_version(self.counter)
 
-    def mark_filled(self) -> None:
+    def mark_filled(self, is_fetched: bool = True) -> None:
         self.ledger.look_for_unseen_writes()
         parent = self.base.tie
         self.stale = () if parent is None or self.crosses_ranks else parent.stale
-        self._period, self._writes = state.period, 0
-        self.was_filled = True
+        self._period, self.was_filled = state.period, True
+        if is_fetched:
+            self._writes = 0
         if self._streams is not None and (capture := cuda.current_capture()):
             capture.filled.append(weakref.ref(self))
 
@@ -153,6 +161,7 @@ class Store(ABC):
 
     tie: Tie
     is_whole: bool  # all of the buffer is stored, and not just what was written
+    covers_tie: bool  # what is stored is all of the tie's elements
     sends: bool
 
     @abstractmethod

@@ -30,16 +30,21 @@ class WriteThrough:
         self._has_old_values = False
         self.needs: list[Need] = []
         self.sends = False
+        is_read = True  # A read of the view stops at the first tie that crosses ranks.
         for link in self._tie.lineage():
             store = link.store_for(write)
             link.join_stream()
             self._stores.append(store)
             self.sends |= store.sends
-            if store.is_whole or not write.overwrites:
+            if is_needed := store.is_whole or not write.overwrites:
                 # Whole buffers are read from the root down, and then the written part.
                 self._reading.insert(0 if store.is_whole else len(self._reading), store)
-                if link.crosses_ranks and not link.is_untouched():
-                    self.needs.append((link, link.extent if store.is_whole else region))
+            else:
+                # A part stays out of date. Its refresh may be refused, so that comes first.
+                is_needed = is_read and link.was_filled and not store.covers_tie
+            if is_needed and link.crosses_ranks and not link.is_untouched():
+                self.needs.append((link, link.extent if store.is_whole else region))
+            is_read &= not link.crosses_ranks
 
     def confirm(self) -> None:
         for store in self._stores:
@@ -66,7 +71,9 @@ class WriteThrough:
         for store in self._reading:
             crosses_ranks = store.tie.crosses_ranks
             must_reload = not crosses_ranks or (is_real and store.tie not in refreshed)
-            if store.confirm(must_reload) if store.sends else must_reload:
+            if store.sends:
+                must_reload = store.confirm(must_reload)
+            if must_reload:
                 due.append(store)
                 if crosses_ranks:  # The ties below were refreshed from old values.
                     refreshed = ()
@@ -87,6 +94,8 @@ class WriteThrough:
     def commit(self, everywhere: bool = False) -> None:
         ledger, region = self._tie.ledger, None if everywhere else self.write.region
         ledger.look_for_unseen_writes()
+        for store in self._stores:
+            store.tie.note_own_write()
         faithful: list[Tie] = []
         try:
             matching: list[Tie] = []  # the buffers that match their bases, and so on to the root

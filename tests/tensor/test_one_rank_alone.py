@@ -162,6 +162,47 @@ def test_a_lone_read_may_share_the_refresh_of_the_others_write(world, take, writ
         assert_same(x, plain)
 
 
+@on_ranks(2, 3)
+@pytest.mark.parametrize("keep_sharded", [False, True])
+def test_a_lone_read_shows_nothing_of_the_others_next_overwrite(world, keep_sharded):
+    ds.enable(keep_sharded=keep_sharded)
+    x, plain = pair(world)
+    view = x[1:]
+    x.add_(100), plain.add_(100)
+    if world.rank == 0:
+        before = view.clone()
+    view[:, 1:] = 5
+    if world.rank == 0:
+        assert torch.equal(before.to_local(), plain[1:][: len(before.to_local())])
+    plain[1:, 1:] = 5
+    assert_same(view, plain[1:])
+    assert_same(x, plain)
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("way", ["zero_", "copy_", "a fresh part"])
+def test_a_refresh_never_pairs_with_one_after_an_overwrite_that_sent_nothing(world, way):
+    def go_on(x, view, source):
+        if way == "a fresh part":
+            view[4:].zero_()
+        else:
+            view.zero_() if way == "zero_" else view.copy_(source)
+            x.add_(7)
+
+    x, plain = pair(world)
+    view = x[1:]
+    sources = view * 2, plain[1:] * 2
+    x[:3].add_(100), plain[:3].add_(100)
+    if world.rank == 0:
+        refused_alone(view.clone, "not doing the same thing")
+    go_on(x, view, sources[0]), go_on(plain, plain[1:], sources[1])
+    if world.rank > 0:
+        refused_alone(view.clone, "not doing the same thing")
+    dist.barrier()
+    assert_same(view, plain[1:])
+    assert_same(x, plain)
+
+
 @on_ranks(4)
 def test_work_in_one_column_of_a_mesh_does_not_part_the_columns(world):
     mesh, plain = world.mesh(2, 2), world.numbered(4, 4, 4)
