@@ -59,7 +59,7 @@ class Cost(NamedTuple):
 
 def run(options: Options) -> str:
     sizes = PLOTTED[:2] if options.quick else PLOTTED
-    timing = (1, 1) if options.quick else (20, 30)
+    timing = (1, 1, 1) if options.quick else (80, 5, 30)
     ranks = on_ranks(RANKS, measure, sizes, *timing, device=options.device)
     worst = {key: Cost(*map(max, *(rank[key] for rank in ranks))) for key in ranks[0]}
     if options.plot:
@@ -92,7 +92,7 @@ def measure(mesh: DeviceMesh, sizes: list[int], *timing: int) -> dict[tuple[str,
             x = sharded_matrix(mesh, size // ROW_BYTES)
             ways = ways_to_view(x, case)
             check_agreement(ways)
-            times = typical_times(ways, *timing)
+            times = timed(ways, *timing)
             covered = len(case.wanted(len(x))[mesh.get_local_rank()]) * ROW_BYTES
             for way, (call, mode) in ways.items():
                 with mode():
@@ -105,6 +105,15 @@ def measure(mesh: DeviceMesh, sizes: list[int], *timing: int) -> dict[tuple[str,
                     times[way], traffic.received, peak, peak - result - traffic.sent
                 )
     return costs
+
+
+def timed(
+    ways: dict[str, Contender], rounds: int, gather_rounds: int, samples: int
+) -> dict[str, float]:
+    """The two close rivals need many turns, with no long gather between them."""
+    rivals = {way: ways[way] for way in (OURS, BY_HAND)}
+    gathers = {way: ways[way] for way in ways if way not in rivals}
+    return typical_times(rivals, rounds, samples) | typical_times(gathers, gather_rounds, samples)
 
 
 def ways_to_view(x: DTensor, case: Case) -> dict[str, Contender]:
