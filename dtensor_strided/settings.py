@@ -21,8 +21,8 @@ class Settings(NamedTuple):
 
 class _State:
     current: Settings | None = None  # None while disabled
-    # Stands for a time in which every write is seen. disable() ends one, and so does a CUDA graph.
-    period: object = None
+    # Numbers the times in which every write is seen. disable() ends one, and so does a CUDA graph.
+    period = 0
     history = 0  # a checksum of the shared settings that came before the current ones
 
     def change_to(self, wanted: Settings | None) -> None:

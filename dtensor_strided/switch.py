@@ -76,11 +76,11 @@ def _switch_to(wanted: Settings | None) -> None:
             raise StridedError(complaint)
         if before is None:
             _install()
-            state.period = object()
+            state.period += 1
         elif wanted is None:
             _for_settings.close()  # which lie on top of the others
             _installed.close()
-            state.period = None
+            state.period += 1
         state.change_to(wanted)
         _follow_settings(wanted)
 

@@ -30,7 +30,8 @@ def install(patches: Patches) -> None:
 def _capture_begin(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
     stock(graph, *args, **kwargs)
     if not _called_by_inductor():
-        captures.open, state.period = Capture(), object()
+        captures.open = Capture()
+        state.period += 1
 
 
 def _capture_end(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
@@ -38,7 +39,8 @@ def _capture_end(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
         if (capture := captures.open) is not None:
             # A replay leaves current only what the graph fills after its last write there.
             capture.filled = [at for at in capture.filled if (tie := at()) and tie.is_untouched()]
-            graph._strided_capture, state.period = capture, object()
+            graph._strided_capture = capture
+            state.period += 1
     finally:
         captures.open = None
         stock(graph, *args, **kwargs)
@@ -52,7 +54,7 @@ def _replay(stock: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
     ties = [tie for at in (capture.filled if capture else ()) if (tie := at())]
     for tie in ties:
         tie.join_stream()
-    state.period = object()
+    state.period += 1
     stock(graph, *args, **kwargs)
     for tie in ties:
         tie.mark_filled()

@@ -60,7 +60,7 @@ class Tie(ABC):
         self.base, self.ledger, self.extent = base, ledger, extent
         self.crosses_ranks = crosses_ranks  # the same on every rank
         self.stale: tuple[Region | None, ...] = _EVERYWHERE
-        self._period = state.period
+        self._period = self._fetched_in = state.period
         self._writes = 0  # into its extent, since it was last fetched
         stream = cuda.current_stream(base.local)
         self._streams = None if stream is None else cuda.StreamOrder(stream)
@@ -100,9 +100,10 @@ class Tie(ABC):
         """Equal on ranks that mean the same view, at the same point of their program.
 
         One rank's early refresh pairs with the others' next, so any write in between must show.
+        So must the end of a period, which may hide one.
         """
         self.ledger.look_for_unseen_writes()  # which some ranks may have counted already
-        return self.serial, self._writes
+        return self.serial, self._writes + state.period - self._fetched_in
 
     def join_stream(self) -> None:
         if self._streams is not None:
@@ -111,7 +112,7 @@ class Tie(ABC):
     def is_untouched(self) -> bool:
         """Whether nothing in it is out of date. Every read of the buffer asks this first."""
         self.join_stream()
-        if self._period is not state.period:
+        if self._period != state.period:
             self._period, self.stale = state.period, _EVERYWHERE
         self.ledger.look_for_unseen_writes()
         return not self.stale
@@ -151,7 +152,7 @@ class Tie(ABC):
         self.stale = () if parent is None or self.crosses_ranks else parent.stale
         self._period, self.was_filled = state.period, True
         if is_fetched:
-            self._writes = 0
+            self._writes, self._fetched_in = 0, state.period
         if self._streams is not None and (capture := cuda.current_capture()):
             capture.filled.append(weakref.ref(self))
 

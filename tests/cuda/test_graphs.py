@@ -46,6 +46,22 @@ def test_a_replayed_write_reaches_views(world, capture, write):
 
 
 @on_ranks(2)
+@pytest.mark.filterwarnings("ignore:rank . is")
+def test_a_refresh_never_pairs_with_one_after_a_replay(world, capture):
+    plain, x = pair(world)
+    with capture() as graph:
+        x.add_(1)
+    view = x[2:6]
+    graph.replay()
+    for reader in range(2):
+        if world.rank == reader:
+            with pytest.raises(ds.StridedError, match="not doing the same thing"):
+                view.clone()
+        graph.replay()
+    assert_same(view, (plain + 3)[2:6])
+
+
+@on_ranks(2)
 @each_view
 def test_a_graph_that_reads_a_held_view_follows_its_base(world, capture, take):
     plain, x = pair(world)

@@ -203,6 +203,34 @@ def test_a_refresh_never_pairs_with_one_after_an_overwrite_that_sent_nothing(wor
     assert_same(x, plain)
 
 
+@on_ranks(2, 3)
+@pytest.mark.parametrize("keep_sharded", [False, True])
+def test_a_refresh_never_pairs_with_one_after_a_write_made_while_disabled(world, keep_sharded):
+    ds.enable(keep_sharded=keep_sharded)
+    x, plain = pair(world)
+    view = x[2:]
+    x.add_(100), plain.add_(100)
+    if world.rank == 0:
+        refused_alone(view.clone, "not doing the same thing")
+    ds.disable()
+    x.add_(1000), plain.add_(1000)
+    ds.enable(keep_sharded=keep_sharded)
+    if world.rank > 0:
+        refused_alone(view.clone, "not doing the same thing")
+    dist.barrier()
+    assert_same(view, plain[2:])
+
+
+@on_ranks(2)
+def test_one_rank_may_have_switched_off_and_on_before_a_view_is_taken(world):
+    x, plain = pair(world)
+    if world.rank == 0:
+        ds.disable(), ds.enable()
+    view = x[2:6]
+    x.add_(100), plain.add_(100)
+    assert_same(view, plain[2:6])
+
+
 @on_ranks(4)
 def test_work_in_one_column_of_a_mesh_does_not_part_the_columns(world):
     mesh, plain = world.mesh(2, 2), world.numbered(4, 4, 4)
