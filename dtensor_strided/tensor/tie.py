@@ -29,7 +29,7 @@ from .roots import Root
 READ_ON_ALL = (
     "After its base is written, read such a view on every rank, or take it again on every rank. "
     "To read it on one rank, keep a clone() that every rank made. A write to the base must be "
-    "made on every rank too."
+    "made on every rank too, and so must disable(), enable() and a CUDA graph's replay."
 )
 _EVERYWHERE = (None,)
 _MOST_REGIONS = 32  # that a tie remembers; after more, all of it is out of date
@@ -96,14 +96,14 @@ class Tie(ABC):
         return all(tie.was_filled for tie in self.lineage())
 
     @property
-    def identity(self) -> tuple[Serial, int]:
+    def identity(self) -> tuple[Serial, tuple[int, int]]:
         """Equal on ranks that mean the same view, at the same point of their program.
 
         One rank's early refresh pairs with the others' next, so any write in between must show.
         So must the end of a period, which may hide one.
         """
         self.ledger.look_for_unseen_writes()  # which some ranks may have counted already
-        return self.serial, self._writes + state.period - self._fetched_in
+        return self.serial, (self._writes, state.period - self._fetched_in)
 
     def join_stream(self) -> None:
         if self._streams is not None:

@@ -222,6 +222,22 @@ def test_a_refresh_never_pairs_with_one_after_a_write_made_while_disabled(world,
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("writes", [1, 2])
+def test_switching_off_and_on_does_not_pass_for_the_others_writes(world, writes):
+    x, plain = pair(world)
+    view = x[2:6]
+    x.add_(100), plain.add_(100)
+    if world.rank == 0:
+        ds.disable(), ds.enable()
+        refused_alone(view.clone, "not doing the same thing")
+    for _ in range(writes):
+        x.add_(1000), plain.add_(1000)
+    if world.rank == 1:
+        refused_alone(view.clone, "not doing the same thing")
+    assert_same(x[2:6], plain[2:6])
+
+
+@on_ranks(2)
 def test_one_rank_may_have_switched_off_and_on_before_a_view_is_taken(world):
     x, plain = pair(world)
     if world.rank == 0:
