@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..tensor.ledger import record_local_writes
+from ..tensor.ledger import writing_locally
 from ..tensor.roots import keep_offset, offset_of, stored_local
 from ..tensor.tie import refresh, require_enabled
 from ..tensor.tied_ops import needs_of, tie_of
@@ -33,10 +33,8 @@ def run_with_ties(
         with torch.inference_mode(args[at].is_inference()), torch.enable_grad():
             inputs[at] = _Untie.apply(args[at], at in written)
     histories = {at: inputs[at].grad_fn for at in tied if at in written}
-    try:
+    with writing_locally(args[at] for at in written if at not in histories):
         outputs = compiled(*inputs)
-    finally:
-        record_local_writes(args[at] for at in written if at not in histories)
     note_written(inputs[at] for at in written)
     for at, history in histories.items():
         with torch.set_grad_enabled(inputs[at].grad_fn is not history):

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from .._torch import checkpoints as hooks
 from .._torch.patches import Patches
-from ..tensor.ledger import record_local_writes
+from ..tensor.ledger import writing_locally
 from ..tensor.roots import as_root, is_view
 from ..tensor.tie import refresh
 from ..tensor.tied import current_local
@@ -27,13 +27,11 @@ def _load(stock: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
     writes = [WriteThrough(view) for view in tied]
     refresh_views(tied)
     refresh(need for write in writes for need in write.needs)
-    try:
+    with writing_locally(targets):
         stock(state_dict, *args, **kwargs)
         for write in writes:
             write.confirm()
             write.commit()
-    finally:
-        record_local_writes(targets)
     refresh_views(tied)
 
 

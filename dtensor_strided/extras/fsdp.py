@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from .._torch import fsdp as hooks
 from .._torch.fsdp import FSDPParam, FSDPParamGroup
 from .._torch.patches import Patches
-from ..tensor.ledger import existing_ledger, record_local_writes
+from ..tensor.ledger import existing_ledger, writing_locally
 from ..tensor.roots import make_root
 from ..tensor.tied import untie
 
@@ -19,9 +19,9 @@ def install(patches: Patches) -> None:
 
 def _post_backward(stock: Any, group: FSDPParamGroup, *args: Any, **kwargs: Any) -> None:
     """FSDP2 accumulates gradients straight into local tensors."""
-    stock(group, *args, **kwargs)
     gradients = (param.sharded_param.grad for param in group.fsdp_params)
-    record_local_writes(gradient for gradient in gradients if isinstance(gradient, DTensor))
+    with writing_locally(gradient for gradient in gradients if isinstance(gradient, DTensor)):
+        stock(group, *args, **kwargs)
 
 
 def _reset_param(stock: Any, fsdp_param: FSDPParam) -> None:

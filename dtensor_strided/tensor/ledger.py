@@ -213,9 +213,17 @@ def _spans_meet(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
-def record_local_writes(tensors: Iterable[DTensor]) -> None:
-    for ledger in filter(None, map(existing_ledger, tensors)):
-        ledger.record_local_writes()
+@contextmanager
+def writing_locally(tensors: Iterable[DTensor]) -> Iterator[None]:
+    """Counts as one write on every rank, whatever the body does to each local tensor."""
+    written = list(tensors)
+    for ledger in filter(None, map(existing_ledger, written)):
+        ledger.look_for_unseen_writes()  # or they would pass for a part of this one
+    try:
+        yield
+    finally:
+        for ledger in filter(None, map(existing_ledger, written)):
+            ledger.record_local_writes()
 
 
 def region_of(tensor: DTensor) -> Region:

@@ -8,7 +8,9 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_strided as ds
@@ -245,6 +247,44 @@ def test_one_rank_may_have_switched_off_and_on_before_a_view_is_taken(world):
     view = x[2:6]
     x.add_(100), plain.add_(100)
     assert_same(view, plain[2:6])
+
+
+def adder(world, way, x):
+    """A function that takes `x` from 100 above its first values to 1,100, past DTensor."""
+    if way == "load":
+        dcp.save({"x": x + 1100}, checkpoint_id=world.tmp_path)
+        return lambda x: dcp.load({"x": x}, checkpoint_id=world.tmp_path, no_dist=True)
+    compiled = torch.compile(lambda x: x.add_(1000), backend="aot_eager")
+    compiled(x.clone())
+    return compiled
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("way", ["load", "compiled"])
+@pytest.mark.parametrize("alone", ["repr", "refresh"])
+def test_a_local_write_still_counts_after_a_write_past_dtensor(world, way, alone):
+    x, plain = pair(world)
+    add, view = adder(world, way, x), x[2:6]
+    x.to_local().add_(100)
+    if world.rank == 0:
+        repr(view) if alone == "repr" else refused_alone(view.clone, "not doing the same thing")
+    add(x)
+    if world.rank == 1 and alone == "refresh":
+        refused_alone(view.clone, "not doing the same thing")
+    assert_same(view, (plain + 1100)[2:6])
+
+
+@on_ranks(2)
+def test_a_local_write_to_a_gradient_still_counts_after_fsdp_adds_to_it(world):
+    model = fully_shard(torch.nn.Linear(2, 8, bias=False, device=world.device), mesh=world.mesh())
+    ones = torch.ones(2, device=world.device)
+    model(ones).sum().backward()
+    view = model.weight.grad[2:6]
+    model.weight.grad.to_local().mul_(0.5)
+    if world.rank == 0:
+        repr(view)
+    model(ones).sum().backward()
+    assert view.full_tensor().tolist() == [[1.5, 1.5]] * 4
 
 
 @on_ranks(4)
